@@ -1,0 +1,79 @@
+"""What the commands share: flags, config overrides, and errors in one line."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from ml_collections import ConfigDict
+
+from latent_ood import settings
+from latent_ood.errors import InputError
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(
+            prog=f"python -m latent_ood.{command}",
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+    def add_config(self) -> None:
+        names = ", ".join(settings.config_names())
+        self.add_argument(
+            "--config", required=True, metavar="NAME_OR_FILE[:ARG]", help=f"{names}, or a .py file"
+        )
+
+    def parse_with_overrides(self) -> tuple[argparse.Namespace, dict[str, str]]:
+        """Also returns each `--config.KEY=VALUE` or `--config.KEY VALUE`."""
+        overrides, others, words = {}, [], iter(sys.argv[1:])
+        for word in words:
+            if not word.startswith("--config."):
+                others.append(word)
+                continue
+            key, equals, value = word.removeprefix("--config.").partition("=")
+            if not equals and (value := next(words, "--")).startswith("--"):
+                self.error(f"{word} needs a value")
+            overrides[key] = value
+        return self.parse_args(others), overrides
+
+
+def folder(text: str) -> Path:
+    if not text:  # as from an unset shell variable; Path("") would be the current folder
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text).expanduser()
+
+
+def final_config(config: ConfigDict, overrides: dict[str, str]) -> ConfigDict:
+    """Overridden and checked, with absolute paths, so that the stored copy works from any folder."""
+    from latent_ood.studies.shift.schema import validate
+
+    config = settings.with_values(config, overrides)
+    validate(config)
+    flat = settings.flatten(config)
+    paths = [
+        key
+        for key in ("optional.coil", "optional.mstar30", "optional.sample")
+        if flat[key] not in ("auto", "none")
+    ]
+    # Links are not followed: optional sets are sought beside the root as it was named.
+    absolute = {key: os.path.abspath(folder(flat[key])) for key in ("data.root", *paths) if flat[key]}  # noqa: PTH100
+    return settings.with_values(config, absolute)
+
+
+def run(main: Callable[[], None]) -> None:
+    try:
+        main()
+    except (InputError, OSError) as error:
+        print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print("interrupted; run the same command to go on", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,87 @@
+"""The public datasets: where they are, and fetching them on request."""
+
+import shlex
+import shutil
+import subprocess
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+from latent_ood.errors import InputError
+
+
+class Archive(NamedTuple):
+    url: str
+    sha256: str
+
+    def fetch(self, scratch: Path) -> Path:
+        import pooch
+
+        pooch.get_logger().setLevel("WARNING")
+        try:
+            archive = pooch.retrieve(
+                self.url, f"sha256:{self.sha256}", "archive.zip", scratch, progressbar=True
+            )
+        except ValueError as error:
+            raise InputError(f"{self.url} does not have the expected SHA-256, {self.sha256}") from error
+        except OSError as error:
+            raise InputError(f"cannot download {self.url}: {error}") from error
+        with zipfile.ZipFile(archive) as opened:
+            opened.extractall(scratch / "unpacked")
+        return scratch / "unpacked"
+
+
+class Repository(NamedTuple):
+    """Folders of a git repository. Git checks every file against the commit's hash."""
+
+    url: str
+    commit: str
+    folders: tuple[str, ...]
+
+    def fetch(self, scratch: Path) -> Path:
+        if shutil.which("git") is None:
+            raise InputError(f"fetching {self.url} needs git; install it, or copy the repository by hand")
+        checkout = scratch / "checkout"
+        checkout.mkdir()
+        for command in (
+            ["init", "--quiet"],
+            ["remote", "add", "origin", self.url],
+            ["sparse-checkout", "set", "--cone", *self.folders],
+            ["fetch", "--quiet", "--depth=1", "--filter=blob:none", "origin", self.commit],
+            ["checkout", "--quiet", self.commit],
+        ):
+            result = subprocess.run(["git", *command], cwd=checkout, capture_output=True, text=True)
+            if result.returncode:
+                raise InputError(f"cannot fetch {self.url}: {' '.join(result.stderr.split())}")
+        return checkout
+
+
+_SAMPLE = "https://github.com/benjaminlewis-afrl/SAMPLE_dataset_public"
+_SAMPLE_COMMIT = "bc3a10cbef849440413d4b87b9eeb98187575763"
+
+SOURCES: dict[str, Archive | Repository] = {
+    "sample": Repository(_SAMPLE, _SAMPLE_COMMIT, ("png_images/qpm",)),
+    "sample_decibel": Repository(_SAMPLE, _SAMPLE_COMMIT, ("png_images/decibel",)),
+    "sample_mat": Repository(_SAMPLE, _SAMPLE_COMMIT, ("mat_files",)),
+    "coil100": Archive(
+        "http://www.cs.columbia.edu/CAVE/databases/SLAM_coil-20_coil-100/coil-100/coil-100.zip",
+        "fcb4b8b01c0778f416d8d7a09f45082c4f7075cc74743dcddd5c44307bd4afe7",
+    ),
+}
+
+MSTAR_PLACE = "AFRL's Sensor Data Management System (https://www.sdms.afrl.af.mil), after registering"
+
+
+def download_command(name: str, out: Path | str) -> str:
+    return f"python -m latent_ood.download {name} --out={shlex.quote(str(out))}"
+
+
+def download(name: str, out: Path, url: str = "") -> None:
+    """Fetches and verifies a dataset; `out` appears only once it is whole. `url` names a mirror."""
+    source = SOURCES[name]._replace(url=url or SOURCES[name].url)
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise InputError(f"{out} already exists and is not an empty folder; choose another --out")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".download-", dir=out.parent) as scratch:
+        source.fetch(Path(scratch).resolve()).replace(out)

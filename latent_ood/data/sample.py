@@ -1,0 +1,63 @@
+"""The SAMPLE dataset (Lewis et al. 2019) as published: PNG renderings and complex `.mat` files."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from latent_ood.data.chips import Chips
+from latent_ood.data.images import read_all, read_grey, visible_files
+from latent_ood.data.sar import Preprocessing
+from latent_ood.errors import InputError
+
+FOLDERS = {"qpm": "png_images/qpm", "mat": "mat_files", "decibel": "png_images/decibel"}
+
+_NAME = re.compile(r"([^_]+)_(?:real|synth)_[^_]+_elevDeg_(\d+)_azCenter_(\d+)_(\d+)_serial_[^_ ()]+")
+
+
+class ChipName(NamedTuple):
+    vehicle: str
+    elevation: float
+    azimuth: float
+
+
+def parse_name(path: Path) -> ChipName:
+    """`t72_synth_A_elevDeg_016_azCenter_013_77_serial_812` is a T-72 at 16° elevation and 13.77° azimuth."""
+    match = _NAME.fullmatch(path.stem)
+    if match is None:
+        raise InputError(f"{path} is not named like a SAMPLE chip (CLASS_real_A_elevDeg_017_azCenter_...)")
+    vehicle, elevation, degrees, hundredths = match.groups()
+    return ChipName(vehicle.lower(), float(elevation), float(f"{degrees}.{hundredths}"))
+
+
+def preprocessing(form: str, size: int) -> Preprocessing:
+    return Preprocessing(size, "magnitude" if form == "mat" else form)
+
+
+def load_sample(folder: Path, form: str, size: int) -> Chips:
+    """Reads a `real` or `synth` folder whose files have the `form` "qpm", "decibel" or "mat"."""
+    suffix = ".mat" if form == "mat" else ".png"
+    paths = [path for path in visible_files(folder) if path.suffix.lower() == suffix]
+    if not paths:
+        raise InputError(f"{folder} holds no {suffix} files")
+    parsed = [parse_name(path) for path in paths]
+    prepare, read = preprocessing(form, size), _read_magnitude if form == "mat" else read_grey
+    return Chips.of(
+        read_all(lambda path: prepare(read(path), path), paths),
+        names=[name.vehicle for name in parsed],
+        ids=[path.stem for path in paths],
+        elevations=[name.elevation for name in parsed],
+    )
+
+
+def _read_magnitude(path: Path) -> np.ndarray:
+    from scipy.io import loadmat
+
+    try:
+        magnitude = np.abs(loadmat(path, variable_names=["complex_img"])["complex_img"].astype(complex))
+    except Exception as error:  # SciPy raises a dozen types for a damaged file
+        raise InputError(f"cannot read `complex_img` from {path}: {error!r}") from error
+    if magnitude.ndim != 2 or not np.isfinite(magnitude).all():
+        raise InputError(f"`complex_img` in {path} is not a finite 2-D array")
+    return magnitude

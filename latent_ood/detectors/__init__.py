@@ -1,0 +1,1 @@
+"""Outlier scores and thresholds over feature arrays."""

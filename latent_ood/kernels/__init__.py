@@ -1,0 +1,1 @@
+"""Numerical kernels. They know arrays and nothing else."""

@@ -1,0 +1,61 @@
+"""Layers and outputs that the networks share."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import Array, lax
+
+from latent_ood.kernels.batch_norm import batch_norm
+from latent_ood.kernels.convolution import convolve
+
+
+class Outputs(NamedTuple):
+    """What a network computes for a batch, in float32."""
+
+    features: Array  # the latent: the last layer's input
+    logits: Array
+    layers: dict[str, Array]  # each stage's output, averaged over space
+
+
+def spatial_mean(x: Array) -> Array:
+    return x.mean((1, 2), dtype=jnp.float32)
+
+
+def he_normal(key: Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Array:
+    # Drawn as a matrix: a draw with four axes takes XLA ten times as long to compile.
+    return nn.initializers.he_normal()(key, (math.prod(shape[:-1]), shape[-1]), dtype).reshape(shape)
+
+
+class Conv(nn.Module):
+    """A convolution with a bias and He-normal weights, then BatchNorm unless `normalize` is off.
+
+    In training, `batch_stats` receives this batch's own statistics; the trainer averages them.
+    """
+
+    channels: int
+    size: int = 3
+    stride: int = 1
+    normalize: bool = True
+    epsilon: float = 1e-3
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        shape = (self.channels,)
+        kernel = self.param("kernel", he_normal, (self.size, self.size, x.shape[-1], *shape))
+        bias = self.param("bias", nn.initializers.zeros, shape)
+        if self.normalize:
+            scale = self.param("scale", nn.initializers.ones, shape)
+            offset = self.param("offset", nn.initializers.zeros, shape)
+            mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
+            variance = self.variable("batch_stats", "variance", jnp.ones, shape)
+            if train:
+                # Normalising cancels the bias, so it need only move the recorded mean.
+                y = convolve(x, kernel.astype(x.dtype), self.stride)
+                y, batch_mean, variance.value = batch_norm(y, scale, offset, self.epsilon)
+                mean.value = batch_mean + bias
+                return y
+            gain = scale * lax.rsqrt(variance.value + self.epsilon)
+            kernel, bias = kernel * gain, (bias - mean.value) * gain + offset
+        return convolve(x, kernel.astype(x.dtype), self.stride) + bias.astype(x.dtype)

@@ -1,0 +1,77 @@
+"""A self-contained HTML report, with each table also as LaTeX and each figure as files."""
+
+import base64
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jinja2
+import pandas as pd
+
+from latent_ood.files import write_text
+from latent_ood.report import plotting
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_LATEX = {
+    **{character: "\\" + character for character in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": "$<$",
+    ">": "$>$",
+    "|": "$|$",
+    "°": r"$^\circ$",
+    "α": r"$\alpha$",
+    "σ": r"$\sigma$",
+    "–": "--",
+}
+
+
+class Table(NamedTuple):
+    name: str  # of its file
+    title: str
+    caption: str
+    cells: pd.DataFrame  # text
+
+
+class Picture(NamedTuple):
+    name: str
+    title: str
+    caption: str
+    figure: "Figure"
+
+
+def _latex_text(text: Any) -> str:
+    return re.sub(".", lambda match: _LATEX.get(match[0], match[0]), str(text))
+
+
+def _latex(table: Table) -> str:
+    style = table.cells.style.format(_latex_text).format_index(_latex_text, 0).format_index(_latex_text, 1)
+    caption = _latex_text(f"{table.title.partition('. ')[2] or table.title}. {table.caption}")
+    options = {"hrules": True, "multicol_align": "c", "multirow_align": "naive"}
+    return "% Needs \\usepackage{booktabs}\n" + style.to_latex(
+        caption=caption, label=f"tab:{table.name}", **options
+    )
+
+
+def write_page(folder: Path, parts: Sequence[Table | Picture], **context: Any) -> Path:
+    """`context` fills the head of `page.html`. All of it is escaped."""
+    sections = []
+    for part in parts:
+        section = {"name": part.name, "title": part.title, "caption": part.caption}
+        if isinstance(part, Table):
+            write_text(folder / "tables" / f"{part.name}.tex", _latex(part))
+            section["table"] = part.cells.to_html(border=0, index_names=False)
+        else:
+            section["png"] = base64.b64encode(
+                plotting.save(part.figure, folder / "figures" / part.name)
+            ).decode()
+        sections.append(section)
+    templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    write_text(
+        folder / "report.html", templates.get_template("page.html").render(sections=sections, **context)
+    )
+    return folder / "report.html"

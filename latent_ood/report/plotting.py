@@ -1,0 +1,39 @@
+"""The one door to matplotlib. It avoids pyplot, so no display or global state is involved."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from latent_ood.files import replacing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+COLORS = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+)  # Okabe and Ito's, for colour-blind readers
+MARKERS = "os^vDP"
+
+
+def grid(rows: int, columns: int, width: float, height: float) -> tuple["Figure", Any]:
+    """A figure of that many inches, and its [rows, columns] axes."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((width, height), layout="constrained")
+    axes = figure.subplots(rows, columns, squeeze=False)
+    for axis in axes.flat:
+        axis.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def save(figure: "Figure", stem: Path) -> bytes:
+    """Writes a PNG and a PDF, and returns the PNG."""
+    for suffix in (".pdf", ".png"):
+        with replacing(stem.with_suffix(suffix)) as partial:
+            figure.savefig(partial, dpi=130)
+        figure.set_layout_engine("none")  # the first drawing settled the layout
+    return stem.with_suffix(".png").read_bytes()

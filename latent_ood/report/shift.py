@@ -1,0 +1,59 @@
+"""The shift study's report."""
+
+from pathlib import Path
+
+from latent_ood.report import shift_figures as figures
+from latent_ood.report import shift_tables as tables
+from latent_ood.report.page import write_page
+from latent_ood.report.saved import Saved
+from latent_ood.settings import flatten
+
+_DATA = {
+    "sample": ("SAMPLE", ""),
+    "mstar": (
+        "MSTAR",
+        "This study trains on measured MSTAR chips. It is not the paper's experiment on SAMPLE.",
+    ),
+    "synthetic": (
+        "synthetic chips",
+        "Synthetic data: these chips come from a small built-in generator. The figures show how the study works, and "
+        "say nothing about real radar images.",
+    ),
+}
+_PARTS = (
+    figures.datasets,
+    figures.augmentation,
+    figures.validation_accuracy,
+    tables.instances,
+    tables.outlier_rates,
+    tables.inliers_and_outliers,
+    tables.accuracies,
+    figures.inliers_against_accuracy,
+    tables.correlations,
+    tables.divergences,
+)
+
+
+def write_report(folder: Path) -> Path:
+    saved = Saved(folder)
+    config, (name, banner) = saved.config, _DATA[saved.config["data"]["name"]]
+    subtitle = (
+        f"{config['num_seeds']} seeds of a ResNet-{6 * config['model']['blocks'] + 2}, {config['train']['epochs']} epochs "
+        f"at σ = {config['train']['noise_sigma']:g}. After Rainey et al., “Latent space analysis and generalization to "
+        "out-of-distribution data” (50 seeds of a ResNet-20, 500 epochs at σ = 1.2)."
+    )
+    # Reports get passed on, so local paths stay out.
+    settings = {
+        key: value for key, value in flatten(config).items() if not key.startswith(("data.root", "optional."))
+    }
+    return write_page(
+        folder,
+        [part(saved) for part in _PARTS],
+        title=f"Outliers and accuracy under shift: {name}",
+        subtitle=subtitle,
+        banner=banner,
+        notes=saved.summary["notes"],
+        facts=settings
+        | saved.summary["environment"]
+        | {"training data SHA-256": saved.summary["fingerprint"]},
+    )

@@ -1,0 +1,91 @@
+"""The shift study's four figures."""
+
+import math
+import textwrap
+from typing import Any
+
+import numpy as np
+
+from latent_ood.report import plotting
+from latent_ood.report.page import Picture
+from latent_ood.report.saved import Saved
+
+
+def _examples(saved: Saved) -> dict[str, np.ndarray]:
+    with np.load(saved.folder / "examples.npz") as stored:
+        return dict(stored)
+
+
+def _show_row(axis: Any, images: np.ndarray) -> None:
+    """Side by side in one image, which draws far faster than an axis each."""
+    strip = np.hstack(np.pad(images[..., 0], ((0, 0), (0, 0), (1, 1)), constant_values=1))
+    axis.imshow(strip, cmap="gray", vmin=-1, vmax=1, interpolation="nearest")
+    axis.set(xticks=[], yticks=[], frame_on=False)
+
+
+def datasets(saved: Saved) -> Picture:
+    examples = _examples(saved)
+    names = [name for name in saved.summary["tests"] if name in examples]
+    figure, axes = plotting.grid(len(names), 1, 9.5, 0.88 * len(names))
+    for [axis], name in zip(axes, names, strict=True):
+        _show_row(axis, examples[name])
+        axis.set_ylabel(textwrap.fill(saved.title(name), 18), rotation=0, ha="right", va="center", fontsize=9)
+    return Picture(
+        "figure1", "Figure 1. The datasets", "Without added noise, as the network sees them.", figure
+    )
+
+
+def augmentation(saved: Saved) -> Picture:
+    rows, sigma = _examples(saved)["augmentation"], saved.config["train"]["noise_sigma"]
+    count, size = rows.shape[1:3]
+    figure, axes = plotting.grid(len(rows), 1, 1.25 * count + 0.3, 1.3 * len(rows) + 0.5)
+    for [axis], images in zip(axes, rows, strict=True):
+        _show_row(axis, images)
+    synthetic = saved.config["data"]["name"] == "synthetic"
+    headings = [
+        "training chip",
+        f"σ = {sigma:g}",
+        f"σ = {sigma:g}",
+        "cluttered twin" if synthetic else "measured twin",
+    ]
+    axes[0, 0].set_xticks((np.arange(count) + 0.5) * (size + 2), headings[:count])
+    axes[0, 0].tick_params(top=False, bottom=False, labeltop=True, labelbottom=False)
+    figure.suptitle(saved.summary["training_title"], fontsize=10)
+    return Picture(
+        "figure2", "Figure 2. Training noise", "Each chip with two draws of clipped Gaussian noise.", figure
+    )
+
+
+def validation_accuracy(saved: Saved) -> Picture:
+    accuracy = saved.values("mean_class_accuracy", "validation")
+    figure, [[axis]] = plotting.grid(1, 1, 7.5, 3.4)
+    axis.scatter(accuracy.index, accuracy, color=plotting.COLORS[0])
+    for letter, seed in saved.summary["instances"].items():
+        axis.scatter(seed, accuracy[seed], color=plotting.COLORS[1])
+        axis.annotate(letter, (seed, accuracy[seed]), (0, 6), textcoords="offset points", ha="center")
+    axis.set(xlabel="Seed", ylabel="Mean class accuracy", title=saved.title("validation"))
+    axis.margins(y=0.15)
+    axis.locator_params("x", integer=True, min_n_ticks=1)
+    return Picture("figure3", "Figure 3. Validation accuracy by seed", "Letters mark the instances.", figure)
+
+
+def inliers_against_accuracy(saved: Saved) -> Picture:
+    names = saved.labelled_tests
+    columns = 2 if len(names) <= 4 else 3
+    rows = math.ceil(len(names) / columns)
+    figure, axes = plotting.grid(rows, columns, 3.5 * columns, 2.6 * rows + 0.6)
+    for axis, name in zip(axes.flat, names, strict=False):
+        accuracy = saved.values("mean_class_accuracy", name)
+        for index, k in enumerate(saved.config["analysis"]["k"]):
+            inliers = 100 * (1 - saved.values("outlier_rate", name, k=k, threshold_rule="algorithm1"))
+            color, marker = plotting.COLORS[index % 6], plotting.MARKERS[index % 6]
+            axis.scatter(
+                inliers, accuracy, s=22, facecolors="none", edgecolors=color, marker=marker, label=f"k = {k}"
+            )
+        axis.set_title(saved.title(name), fontsize=10)
+    for axis in axes.flat[len(names) :]:
+        axis.remove()
+    figure.supxlabel("Inliers under Algorithm 1 (%)", fontsize=11)
+    figure.supylabel("Mean class accuracy", fontsize=11)
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False)
+    return Picture("figure4", "Figure 4. Inliers against accuracy", "One point for each seed and k.", figure)

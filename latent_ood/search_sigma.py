@@ -1,0 +1,46 @@
+"""Trains a shift study at several noise levels, and plots accuracy on its validation set.
+
+Override any other config key with --config.KEY=VALUE. The same command resumes.
+"""
+
+import argparse
+import math
+from contextlib import suppress
+
+from latent_ood import cli, runtime
+from latent_ood.settings import load_config
+
+
+def noise_levels(text: str) -> list[float]:
+    with suppress(ValueError):
+        sigmas = [float(item) for item in text.strip("()[]").split(",")]
+        if all(0 <= sigma < math.inf for sigma in sigmas):
+            return sigmas
+    raise argparse.ArgumentTypeError(f"give numbers from 0 with commas between them, not {text!r}")
+
+
+def main() -> None:
+    parser = cli.Parser("search_sigma", __doc__)
+    parser.add_config()
+    parser.add_argument("--workdir", required=True, type=cli.folder, help="gets a workdir for each level")
+    parser.add_argument(
+        "--sigmas", type=noise_levels, default="0,0.2,0.4,0.6,0.8,1,1.2,1.4", help="default: %(default)s"
+    )
+    args, overrides = parser.parse_with_overrides()
+    if "train.noise_sigma" in overrides:
+        parser.error("the search sets train.noise_sigma itself; give the levels as --sigmas")
+    config = cli.final_config(load_config(args.config), overrides)
+
+    runtime.configure()
+    from latent_ood.studies.shift.sigma import search
+
+    accuracies = search(config, args.workdir, args.sigmas)
+    for sigma, accuracy in accuracies.items():
+        print(f"sigma {sigma:<5g} mean class accuracy {accuracy:.3f}")
+    print(
+        f"best: --config.train.noise_sigma={accuracies.idxmax():g}\nplot: {args.workdir / 'sigma_search.png'}"
+    )
+
+
+if __name__ == "__main__":
+    cli.run(main)

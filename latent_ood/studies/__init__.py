@@ -1,0 +1,1 @@
+"""Studies: which data meets which model."""

@@ -1,0 +1,56 @@
+"""The coarse search for the noise level, judged on the validation set alone."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from ml_collections import ConfigDict
+
+from latent_ood.errors import InputError
+from latent_ood.files import write_json, write_text
+from latent_ood.report.sigma import plot_search
+from latent_ood.settings import with_values
+from latent_ood.studies.results import to_frame
+from latent_ood.studies.shift.analysis import accuracy_rows
+from latent_ood.studies.shift.run import train_all_seeds
+from latent_ood.studies.shift.sets import load_data
+from latent_ood.trained import load_model
+from latent_ood.workdir import Workdir, require_ours
+
+
+def search(config: ConfigDict, folder: Path, sigmas: Sequence[float]) -> pd.Series:
+    """Trains every seed at each σ, in a workdir each. Returns the mean validation accuracy by σ."""
+    require_ours(folder, "search.json")
+    runs = {
+        sigma: (with_values(config, {"train.noise_sigma": sigma}), Workdir(folder / f"sigma_{sigma}"))
+        for sigma in sorted(sigmas)
+    }
+    data = load_data(config)
+    # Earlier levels too: one folder must not mix two recipes.
+    for earlier in (Workdir(file.parent) for file in folder.glob("sigma_*/config.json")):
+        earlier.check(
+            with_values(config, {"train.noise_sigma": earlier.read()[0].train.noise_sigma}), data.record()
+        )
+
+    frames = []
+    with Workdir(folder).lock():
+        write_json(folder / "search.json", {"sigmas": list(runs), "validation": data.validation.title})
+        for sigma, (own_config, workdir) in runs.items():
+            print(f"sigma {sigma:g}", flush=True)
+            with workdir.lock():
+                train_all_seeds(own_config, data, workdir)
+            for seed in range(config.num_seeds):
+                embedding = load_model(workdir.path, seed).embed(data.validation.images)
+                if np.isfinite(embedding.logits).all():
+                    frames.append(
+                        to_frame(accuracy_rows(seed, data.validation, embedding)).assign(sigma=sigma)
+                    )
+                else:
+                    print(f"seed {seed} diverged, and is left out")
+        if not frames:
+            raise InputError("every seed diverged; lower train.learning_rate, in a new workdir")
+        results = pd.concat(frames)
+        write_text(folder / "results.csv", results.to_csv(index=False, lineterminator="\n"))
+        plot_search(folder)
+    return results[results.metric == "mean_class_accuracy"].groupby("sigma").value.mean()

@@ -1,0 +1,1 @@
+"""One seed's training step, and the loop that runs it over many seeds."""

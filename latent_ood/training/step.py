@@ -1,0 +1,123 @@
+"""Training one seed, as pure functions. `seeds.py` adds the seed axis."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import linen as nn
+from flax import traverse_util
+from jax import Array, lax
+
+# Every random draw derives from (seed, stream, counter), so a seed needs no company and no stored key.
+_INIT, _SHUFFLE, _AUGMENT = range(3)
+
+
+class Examples(NamedTuple):
+    inputs: Any  # [n, ...]
+    labels: Any  # [n]
+    weights: Any  # [n], each example's factor in the loss
+
+
+class State(NamedTuple):
+    seed: Array
+    step: Array
+    variables: dict[str, Any]
+    optimizer: Any
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that shapes training, apart from the examples and the seed."""
+
+    model: nn.Module
+    augment: Callable[[Array, Array], Array]  # (key, one input) to one input
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    schedule: str = "constant"  # or "cosine", after a warm-up over 5% of the steps
+    l2: float = 0.0  # on convolution kernels
+    label_smoothing: float = 0.0
+    bn_momentum: float = 0.99
+
+    def steps_per_epoch(self, count: int) -> int:
+        return math.ceil(count / self.batch_size)
+
+    def optimizer(self, count: int) -> optax.GradientTransformation:
+        rate: optax.ScalarOrSchedule = self.learning_rate
+        if self.schedule == "cosine":
+            steps = self.epochs * self.steps_per_epoch(count)
+            rate = optax.warmup_cosine_decay_schedule(
+                self.learning_rate / 20, self.learning_rate, steps // 20, steps
+            )
+        return optax.adam(rate, eps=1e-7)  # Keras' epsilon
+
+
+def balanced_weights(labels: np.ndarray) -> np.ndarray:
+    """Weights inverse to the size of each example's class, averaging 1."""
+    _, index, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    return (len(labels) / (len(sizes) * sizes[index])).astype(np.float32)
+
+
+def _key(seed: Array | int, stream: int, counter: Array | int) -> Array:
+    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), stream), counter)
+
+
+def initial_state(recipe: Recipe, seed: int, examples: Examples) -> State:
+    # Not jitted: one program with every layer's random draw takes many seconds to compile.
+    key = _key(seed, _INIT, 0)
+    batch = jax.eval_shape(lambda: recipe.augment(key, examples.inputs[0])[None])
+    variables = dict(recipe.model.lazy_init(key, batch))
+    optimizer = recipe.optimizer(len(examples.labels)).init(variables["params"])
+    return State(jnp.int32(seed), jnp.int32(0), variables, optimizer)
+
+
+def epoch_order(seed: Array, epoch: Array, count: int) -> Array:
+    return jax.random.permutation(_key(seed, _SHUFFLE, epoch), count)
+
+
+def batch_loss(
+    recipe: Recipe, params: Any, variables: dict[str, Any], batch: Examples
+) -> tuple[Array, tuple[Array, Any]]:
+    """The loss, with the logits and the batch's BatchNorm statistics."""
+    outputs, changed = recipe.model.apply(
+        {**variables, "params": params}, batch.inputs, train=True, mutable=["batch_stats"]
+    )
+    targets = jax.nn.one_hot(batch.labels, outputs.logits.shape[-1])
+    losses = optax.softmax_cross_entropy(outputs.logits, optax.smooth_labels(targets, recipe.label_smoothing))
+    kernels = [leaf for leaf in traverse_util.flatten_dict(params).values() if leaf.ndim == 4]
+    penalty = recipe.l2 * sum(jnp.square(kernel).sum() for kernel in kernels)
+    return (batch.weights * losses).mean() + penalty, (outputs.logits, changed["batch_stats"])
+
+
+def train_step(
+    recipe: Recipe, size: int, state: State, order: Array, examples: Examples
+) -> tuple[State, dict[str, Array]]:
+    """Trains on the next `size` examples of `order`. An epoch's last batch may be short, as in Keras."""
+    count = len(order)
+    start = state.step % recipe.steps_per_epoch(count) * recipe.batch_size
+    chosen = lax.dynamic_slice_in_dim(order, start, size)
+    batch = Examples(*(column[chosen] for column in examples))
+    keys = jax.random.split(_key(state.seed, _AUGMENT, state.step), size)
+    batch = batch._replace(inputs=jax.vmap(recipe.augment)(keys, batch.inputs))
+
+    params = state.variables["params"]
+    (loss, (logits, batch_stats)), grads = jax.value_and_grad(batch_loss, argnums=1, has_aux=True)(
+        recipe, params, state.variables, batch
+    )
+    updates, optimizer = recipe.optimizer(count).update(grads, state.optimizer, params)
+
+    # A debiased moving average: with Keras' plain one, a short run is scored on the initial statistics.
+    step = state.step + 1
+    rate = (1 - recipe.bn_momentum) / (1 - recipe.bn_momentum ** step.astype(jnp.float32))
+    variables = {
+        **state.variables,
+        "params": optax.apply_updates(params, updates),
+        "batch_stats": optax.incremental_update(batch_stats, state.variables["batch_stats"], rate),
+    }
+    accuracy = (logits.argmax(-1) == batch.labels).mean(dtype=jnp.float32)
+    return State(state.seed, step, variables, optimizer), {"loss": loss, "accuracy": accuracy}

@@ -1,0 +1,77 @@
+import hashlib
+import io
+import subprocess
+import threading
+import zipfile
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from latent_ood.data.downloads import SOURCES, Archive, Repository, download
+
+
+@pytest.fixture
+def server(tmp_path):
+    """Serves a small archive on loopback. Yields its address and its checksum."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        archive.writestr("coil-100/obj1__0.png", "pixels")
+    (tmp_path / "coil.zip").write_bytes(content.getvalue())
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    ) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
+        yield Archive(
+            f"http://127.0.0.1:{httpd.server_port}/coil.zip", hashlib.sha256(content.getvalue()).hexdigest()
+        )
+        httpd.shutdown()
+
+
+def test_downloads_unpacks_and_never_overwrites(server, tmp_path, monkeypatch):
+    monkeypatch.setitem(SOURCES, "coil100", server)
+    download("coil100", tmp_path / "data/coil")
+    assert (tmp_path / "data/coil/coil-100/obj1__0.png").read_text() == "pixels"
+    with pytest.raises(ValueError, match="already exists"):
+        download("coil100", tmp_path / "data/coil")
+
+
+@pytest.mark.parametrize(("suffix", "message"), [("", "SHA-256"), (".missing", "404")])
+def test_a_bad_download_leaves_nothing(server, tmp_path, command, suffix, message):
+    result = command(
+        "download", "coil100", f"--out={tmp_path}/data/coil", f"--url={server.url}{suffix}", expect=2
+    )
+    assert message in result.stderr.splitlines()[-1]
+    assert list((tmp_path / "data").iterdir()) == []
+
+
+def test_fetches_the_pinned_commits_folder_from_a_repository(tmp_path, monkeypatch):
+    origin = tmp_path / "origin"
+
+    def commit(text):
+        for name in ("png_images/qpm/a.png", "mat_files/a.mat"):
+            (origin / name).parent.mkdir(parents=True, exist_ok=True)
+            (origin / name).write_text(text)
+        git = [
+            "git",
+            "-c",
+            "user.name=test",
+            "-c",
+            "user.email=test@example.org",
+            "-c",
+            "commit.gpgsign=false",
+        ]
+        for words in (["init"], ["add", "."], ["commit", "-m", text], ["rev-parse", "HEAD"]):
+            output = subprocess.run(
+                git + words, cwd=origin, check=True, capture_output=True, text=True
+            ).stdout
+        return output.strip()
+
+    pinned = commit("published")
+    commit("changed later")
+    monkeypatch.setitem(SOURCES, "sample", Repository(origin.as_uri(), pinned, ("png_images/qpm",)))
+    download("sample", tmp_path / "sample")
+    assert (tmp_path / "sample/png_images/qpm/a.png").read_text() == "published"
+    assert not (tmp_path / "sample/mat_files").exists()
+    with pytest.raises(ValueError, match="cannot fetch"):
+        download("sample_mat", tmp_path / "other", origin.as_uri())

@@ -1,0 +1,141 @@
+from dataclasses import replace
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from scipy import special
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from latent_ood.models.resnet20 import ResNet20
+from latent_ood.training import checkpoints
+from latent_ood.training.augment import clipped_noise, random_shift
+from latent_ood.training.loop import train_seeds
+from latent_ood.training.seeds import SeedTrainer
+from latent_ood.training.step import Examples, Recipe, balanced_weights, batch_loss, initial_state
+
+LABELS = np.repeat(np.arange(3, dtype=np.int32), [8, 6, 2])
+IMAGES = (
+    np.random.default_rng(0).normal(0, 0.2, (16, 8, 8, 1)) + 0.5 * (LABELS - 1)[:, None, None, None]
+).astype("f")
+EXAMPLES = Examples(IMAGES, LABELS, balanced_weights(LABELS))
+RECIPE = Recipe(ResNet20(3, width=4, blocks=1), partial(clipped_noise, sigma=0.1), 2, 8, 1e-3, l2=1e-4)
+
+
+def trained(folder, seeds, recipe=RECIPE, **options):
+    train_seeds(recipe, EXAMPLES, seeds, lambda s: folder / f"{s}", lambda s: folder / f"log{s}", **options)
+    return {seed: checkpoints.restore_variables(folder / f"{seed}", recipe.epochs) for seed in seeds}
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+@pytest.fixture(scope="module")
+def four_seeds(tmp_path_factory):
+    """On three devices: a wave of three, then seed 3 alone."""
+    folder = tmp_path_factory.mktemp("seeds")
+    return folder, trained(folder, range(4), checkpoint_seconds=0)
+
+
+def test_a_seed_ignores_its_companions_and_its_device(four_seeds, tmp_path):
+    _, together = four_seeds
+    regrouped = trained(tmp_path, [3, 1])
+    for seed in regrouped:
+        np.testing.assert_array_equal(flat(regrouped[seed]), flat(together[seed]))
+    assert np.abs(flat(together[0]) - flat(together[1])).max() > 0.1
+
+
+def test_seeds_sharing_a_device_agree_within_rounding(four_seeds, tmp_path):
+    shared = trained(tmp_path, range(5), seeds_per_device=2)
+    for seed, alone in four_seeds[1].items():
+        np.testing.assert_allclose(flat(shared[seed]), flat(alone), atol=2e-4)
+
+
+def test_resumes_exactly_and_logs_each_epoch_once(four_seeds):
+    folder, expected = four_seeds
+    (folder / "1" / "2").rename(folder / "1" / "2.orbax-checkpoint-tmp")
+    (folder / "1" / "2").mkdir()  # an empty folder must not pass for a checkpoint
+    untouched = (folder / "0" / "2").stat().st_mtime_ns
+    np.testing.assert_array_equal(flat(trained(folder, range(4))), flat(expected))
+    assert (folder / "0" / "2").stat().st_mtime_ns == untouched
+    assert [
+        event.step for event in EventAccumulator(str(folder / "log1")).Reload().Scalars("train/loss")
+    ] == [1, 2]
+
+
+def test_a_checkpoint_of_another_network_is_refused(four_seeds):
+    other = initial_state(replace(RECIPE, model=ResNet20(3, width=2, blocks=1)), 0, EXAMPLES)
+    with pytest.raises(ValueError, match="another network"):
+        checkpoints.restore(four_seeds[0] / "0", 2, other)
+
+
+def test_loss_is_weighted_cross_entropy_plus_l2_on_convolutions():
+    variables = initial_state(RECIPE, 0, EXAMPLES).variables
+    params = variables["params"]
+    loss, (logits, _) = jax.jit(partial(batch_loss, replace(RECIPE, l2=0.01)))(params, variables, EXAMPLES)
+    losses = -special.log_softmax(np.asarray(logits, float), 1)[np.arange(16), LABELS]
+    layers = [
+        params["stem"],
+        *(layer for name in params if name.startswith("stage") for layer in params[name].values()),
+    ]
+    penalty = 0.01 * sum(np.square(layer["kernel"]).sum() for layer in layers)
+    assert loss == pytest.approx(
+        np.mean([losses[label == LABELS].mean() for label in range(3)]) + penalty, rel=1e-5
+    )
+
+
+def test_running_statistics_are_debiased():
+    recipe = replace(RECIPE, augment=lambda key, image: image, batch_size=16)
+    start, trainer = initial_state(recipe, 0, EXAMPLES), SeedTrainer(recipe, EXAMPLES, 1)
+    [state] = trainer.unstack(trainer.train_epoch(trainer.stack([start]), 1)[0])
+    kernel = start.variables["params"]["stem"]["kernel"]
+    stem = jax.lax.conv_general_dilated(
+        IMAGES, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+    np.testing.assert_allclose(
+        state.variables["batch_stats"]["stem"]["variance"], stem.var((0, 1, 2)), rtol=1e-4
+    )
+
+
+def test_an_epoch_shows_each_example_once_in_a_new_order_with_a_short_last_batch():
+    seen = []
+
+    def spy(key, image):
+        jax.debug.callback(lambda value: seen.append(float(value)), image[0, 0, 0])
+        return image
+
+    recipe = replace(RECIPE, augment=spy, batch_size=7)
+    trainer = SeedTrainer(recipe, EXAMPLES, 1)
+    state = trainer.stack([initial_state(recipe, 0, EXAMPLES)])
+    for epoch in (1, 2):
+        state, _ = trainer.train_epoch(state, epoch)
+    jax.effects_barrier()
+    assert sorted(seen[:16]) == sorted(seen[16:]) == sorted(IMAGES[:, 0, 0, 0])
+    assert set(seen[:7]) != set(seen[16:23])
+
+
+def test_bfloat16_learns_and_keeps_float32_weights(tmp_path):
+    recipe = replace(
+        RECIPE, model=ResNet20(3, 4, 1, "bfloat16"), epochs=40, learning_rate=1e-2, schedule="cosine"
+    )
+    variables = trained(tmp_path, [0], recipe)[0]
+    assert flat(variables).dtype == np.float32
+    assert (RECIPE.model.apply(variables, IMAGES).logits.argmax(1) == LABELS).all()
+
+
+def test_noise_has_its_sigma_and_is_clipped():
+    image = np.zeros((200, 200, 1), np.float32)
+    assert clipped_noise(jax.random.key(0), image, 0.2).std() == pytest.approx(0.2, rel=0.02)
+    heavy = np.abs(clipped_noise(jax.random.key(0), image, 1.2))
+    assert heavy.max() == 1
+    assert (heavy == 1).mean() == pytest.approx(2 * special.ndtr(-1 / 1.2), abs=0.01)
+
+
+def test_shifts_cover_their_range():
+    image = np.zeros((9, 9, 1), np.float32)
+    image[4, 4] = 1
+    moved = jax.vmap(lambda key: random_shift(key, image, 1))(jax.random.split(jax.random.key(0), 200))
+    assert {tuple(place) for place in np.argwhere(moved)[:, 1:3]} == {
+        (i, j) for i in (3, 4, 5) for j in (3, 4, 5)
+    }

@@ -1,0 +1,132 @@
+"""The `mstar` config on a small generated tree: resuming, and what protects a workdir."""
+
+import json
+import shutil
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+from trees import TINY, flags, write_image, write_mstar, write_phoenix
+
+from latent_ood.cli import final_config
+from latent_ood.settings import load_config
+from latent_ood.studies.shift.sets import load_data
+from latent_ood.workdir import Workdir
+
+
+@pytest.fixture(scope="module")
+def overrides(tmp_path_factory):
+    root = write_mstar(tmp_path_factory.mktemp("data") / "mstar10")
+    own = {"data.root": root, "analysis.alpha": 0.05, "train.epochs": 8, "train.batch_size": 36}
+    return {key: str(value) for key, value in (TINY | own).items()}
+
+
+@pytest.fixture(scope="module")
+def arguments(overrides):
+    return ["--config=mstar", *flags(overrides)]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, command, arguments):
+    workdir = tmp_path_factory.mktemp("run")
+    command("train", f"--workdir={workdir}", *arguments)
+    return workdir
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def test_the_four_parts_share_no_chip(overrides):
+    data = load_data(final_config(load_config("mstar"), overrides))
+    parts = [
+        set(each.ids) for each in (data.train, data.validation, data.calibration["conformal"], data.tests[0])
+    ]
+    assert [len(part) for part in parts] == [108, 18, 27, 27]
+    assert len(set.union(*parts)) == 180
+    assert set(data.reference.ids) == parts[0]
+
+
+def test_raw_chips_can_stand_in_for_image_folders(tmp_path, overrides):
+    for index, chip in enumerate(np.random.default_rng(0).rayleigh(size=(60, 16, 16))):
+        vehicle, depression = ["t72_tank", "d7_bulldozer"][index % 2], [17.1, 16.9, 15.0][index % 3]
+        write_phoenix(tmp_path / f"raw/HB{index}.0", chip, vehicle, 6.0 * index, depression)
+    data = load_data(final_config(load_config("mstar"), overrides | {"data.root": str(tmp_path / "raw")}))
+    assert (data.classes, len(data.train.ids)) == (("d7", "t72"), 24)
+
+
+def test_missing_optional_sets_are_named_and_compiled_code_is_kept(finished, compilation_cache):
+    text = (finished / "report.html").read_text(encoding="utf-8")
+    assert "COIL-100 is left out" in text and "MSTAR at 30° is left out" in text
+    assert any(compilation_cache.glob("latent_ood/xla/*"))
+
+
+def test_a_killed_run_resumes_on_other_devices_to_the_same_results(finished, tmp_path, command, arguments):
+    arguments = [f"--workdir={tmp_path}", *arguments]
+    with command("train", *arguments, "--config.run.checkpoint_seconds=0", wait=False) as process:
+        while not any(tmp_path.glob("checkpoints/seed_0/?/_METADATA")) and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+    assert not (tmp_path / "checkpoints/seed_0/8").exists()
+    command("train", *arguments, JAX_NUM_CPU_DEVICES="1")
+    pd.testing.assert_frame_equal(*(pd.read_csv(folder / "results.csv") for folder in (tmp_path, finished)))
+
+
+def test_more_seeds_train_only_the_new_ones(finished, tmp_path, command, arguments):
+    workdir = shutil.copytree(finished, tmp_path / "moved")
+    before = contents(workdir / "checkpoints")
+    command("train", f"--workdir={workdir}", *arguments, "--config.num_seeds=3")
+    assert before.items() < contents(workdir / "checkpoints").items()
+    assert pd.read_csv(workdir / "results.csv").seed.nunique() == 3
+
+
+def test_another_run_overwrites_nothing(finished, tmp_path, refusal, arguments, overrides):
+    before, train = contents(finished), ["train", f"--workdir={finished}", *arguments]
+    assert "train.epochs=8, not 9" in refusal(*train, "--config.train.epochs=9")
+    assert "train.noise_sigma" in refusal("evaluate", f"--workdir={finished}", "--config.train.noise_sigma=1")
+    assert "seed 2" in refusal("evaluate", f"--workdir={finished}", "--config.num_seeds=3")
+    other = shutil.copytree(overrides["data.root"], tmp_path / "mstar10")
+    for path in (other / "train/2S1").iterdir():
+        write_image(path, np.eye(20))
+    assert "training data differs" in refusal(*train, f"--config.data.root={other}")
+    with Workdir(finished).lock():
+        assert "in use" in refusal(*train)
+    assert contents(finished) == before
+
+
+def test_foreign_folders_are_refused(finished, tmp_path, refusal, arguments):
+    (tmp_path / "results.csv").write_text("mine")
+    assert "holds other files" in refusal("train", f"--workdir={tmp_path}", *arguments)
+    assert "holds other files" in refusal("evaluate", f"--workdir={finished}", f"--out={tmp_path}")
+    assert "not a workdir" in refusal("evaluate", f"--workdir={tmp_path}")
+    assert (tmp_path / "results.csv").read_text() == "mine"
+
+
+def test_a_newer_format_is_refused(finished, tmp_path, refusal):
+    stored = json.loads((finished / "config.json").read_text())
+    (tmp_path / "config.json").write_text(
+        json.dumps(stored | {"format_version": stored["format_version"] + 1})
+    )
+    assert "upgrade" in refusal("evaluate", f"--workdir={tmp_path}")
+
+
+def test_an_unreadable_test_image_stops_before_training(tmp_path, refusal, arguments, overrides):
+    root = shutil.copytree(overrides["data.root"], tmp_path / "mstar10")
+    path = root / "test/BMP2/hb00003.jpeg"
+    path.write_bytes(path.read_bytes()[:200])
+    assert str(path) in refusal(
+        "train", f"--workdir={tmp_path}/run", *arguments, f"--config.data.root={root}"
+    )
+    assert not (tmp_path / "run").exists()
+
+
+def test_sigma_search_plots_validation_accuracy(finished, tmp_path, command, arguments):
+    own = load_config("mstar").train.noise_sigma
+    output = command("search_sigma", f"--workdir={tmp_path}", f"--sigmas={own},1.4", *arguments).stdout
+    search, study = (
+        pd.read_csv(f / "results.csv").query("metric == 'mean_class_accuracy'") for f in (tmp_path, finished)
+    )
+    assert search[search.sigma == own].value.tolist() == study[study.dataset == "validation"].value.tolist()
+    assert f"noise_sigma={search.groupby('sigma').value.mean().idxmax():g}\n" in output
+    assert (tmp_path / "sigma_search.png").read_bytes().startswith(b"\x89PNG")
