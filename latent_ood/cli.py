@@ -27,9 +27,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_config(self) -> None:
         names = ", ".join(settings.config_names())
-        self.add_argument(
-            "--config", required=True, metavar="NAME_OR_FILE[:ARG]", help=f"{names}, or a .py file"
-        )
+        self.add_argument("--config", required=True, metavar="NAME_OR_FILE[:ARG]", help=f"{names}, or a .py file")
 
     def parse_with_overrides(self) -> tuple[argparse.Namespace, dict[str, str]]:
         """Also returns each `--config.KEY=VALUE` or `--config.KEY VALUE`."""
@@ -59,9 +57,7 @@ def final_config(config: ConfigDict, overrides: dict[str, str]) -> ConfigDict:
     validate(config)
     flat = settings.flatten(config)
     paths = [
-        key
-        for key in ("optional.coil", "optional.mstar30", "optional.sample")
-        if flat[key] not in ("auto", "none")
+        key for key in ("optional.coil", "optional.mstar30", "optional.sample") if flat[key] not in ("auto", "none")
     ]
     # Links are not followed: optional sets are sought beside the root as it was named.
     absolute = {key: os.path.abspath(folder(flat[key])) for key in ("data.root", *paths) if flat[key]}  # noqa: PTH100

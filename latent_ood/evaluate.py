@@ -10,9 +10,7 @@ from latent_ood.workdir import Workdir
 def main() -> None:
     parser = cli.Parser("evaluate", __doc__)
     parser.add_argument("--workdir", required=True, type=cli.folder)
-    parser.add_argument(
-        "--out", type=cli.folder, help="where to write; by default the workdir's report is replaced"
-    )
+    parser.add_argument("--out", type=cli.folder, help="where to write; by default the workdir's report is replaced")
     args, overrides = parser.parse_with_overrides()
     workdir = Workdir(args.workdir)
     config = cli.final_config(workdir.read()[0], overrides)

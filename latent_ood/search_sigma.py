@@ -37,9 +37,7 @@ def main() -> None:
     accuracies = search(config, args.workdir, args.sigmas)
     for sigma, accuracy in accuracies.items():
         print(f"sigma {sigma:<5g} mean class accuracy {accuracy:.3f}")
-    print(
-        f"best: --config.train.noise_sigma={accuracies.idxmax():g}\nplot: {args.workdir / 'sigma_search.png'}"
-    )
+    print(f"best: --config.train.noise_sigma={accuracies.idxmax():g}\nplot: {args.workdir / 'sigma_search.png'}")
 
 
 if __name__ == "__main__":

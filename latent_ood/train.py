@@ -11,9 +11,7 @@ from latent_ood.workdir import Workdir
 def main() -> None:
     parser = cli.Parser("train", __doc__)
     parser.add_config()
-    parser.add_argument(
-        "--workdir", required=True, type=cli.folder, help="a new folder, or this run's to resume"
-    )
+    parser.add_argument("--workdir", required=True, type=cli.folder, help="a new folder, or this run's to resume")
     args, overrides = parser.parse_with_overrides()
     config, workdir = cli.final_config(load_config(args.config), overrides), Workdir(args.workdir)
     workdir.check(config)

@@ -52,19 +52,13 @@ class TrainedModel:
         array, size = np.asarray(images), self.preprocessing.size
         grey = array[..., 0] if array.ndim == 4 and array.shape[-1] == 1 else array
         if grey.ndim != 3 or grey.dtype.kind not in "iuf":
-            raise InputError(
-                f"images must be real and grey, [n, height, width], not {array.dtype}{list(array.shape)}"
-            )
+            raise InputError(f"images must be real and grey, [n, height, width], not {array.dtype}{list(array.shape)}")
         if not len(grey):
             return np.empty((0, size, size, 1), np.float32)
         if grey.dtype.kind != "f":
-            return read_all(
-                lambda i: self.preprocessing(to_unit_range(grey[i]), f"image {i}"), range(len(grey))
-            )
+            return read_all(lambda i: self.preprocessing(to_unit_range(grey[i]), f"image {i}"), range(len(grey)))
         if grey.shape[1:] != (size, size):
-            raise InputError(
-                f"float images are the network's input and must be {size}x{size}, not {grey.shape[1:]}"
-            )
+            raise InputError(f"float images are the network's input and must be {size}x{size}, not {grey.shape[1:]}")
         if not (in_range := (np.abs(grey) <= 1 + 1e-6).all((1, 2))).all():
             raise InputError(f"float images must lie in [-1, 1], and image {in_range.argmin()} does not")
         return grey[..., None].astype(np.float32, copy=False)
@@ -73,9 +67,7 @@ class TrainedModel:
 def require_trained(workdir: Workdir, config: ConfigDict, seed: int) -> None:
     done = max(checkpoints.saved_epochs(workdir.checkpoints(seed)), default=0)
     if done < config.train.epochs:
-        raise InputError(
-            f"seed {seed} of {workdir.path} has {done} of {config.train.epochs} epochs: run `train` first"
-        )
+        raise InputError(f"seed {seed} of {workdir.path} has {done} of {config.train.epochs} epochs: run `train` first")
 
 
 def load_model(workdir: PathLike, seed: int = 0) -> TrainedModel:

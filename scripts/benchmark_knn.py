@@ -43,9 +43,7 @@ def main() -> None:
         queries, reference = (cached_latents(args.workdir, name) for name in ("test_noisy", "reference"))
     else:
         queries, reference = np.split(clustered_latents(2 * args.rows, 256, spread=0.3), 2)
-    print(
-        f"{len(queries)} x {len(reference)} x {reference.shape[1]}, {'real' if args.workdir else 'synthetic'}"
-    )
+    print(f"{len(queries)} x {len(reference)} x {reference.shape[1]}, {'real' if args.workdir else 'synthetic'}")
 
     for k in (1, 10, 100):
         truth = float64_distances(queries[:200], reference, k)

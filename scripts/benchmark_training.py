@@ -53,9 +53,7 @@ def keras_peer(steps: int, jit_compile: bool) -> Epoch:
 
     def conv(x: keras.KerasTensor, channels: int, size: int = 3, stride: int = 1) -> keras.KerasTensor:
         penalty = keras.regularizers.L2(1e-4)
-        x = layers.Conv2D(
-            channels, size, stride, "same", kernel_initializer="he_normal", kernel_regularizer=penalty
-        )(x)
+        x = layers.Conv2D(channels, size, stride, "same", kernel_initializer="he_normal", kernel_regularizer=penalty)(x)
         return layers.BatchNormalization()(x) if size == 3 else x
 
     images = keras.Input((64, 64, 1))
@@ -96,11 +94,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--keras-xla", action="store_true", help="also time Keras with jit_compile=True")
     args = parser.parse_args()
-    sides = {
-        "Keras": (keras_peer, False),
-        "ours, a seed a core": (ours, False),
-        "ours, one seed": (ours, True),
-    }
+    sides = {"Keras": (keras_peer, False), "ours, a seed a core": (ours, False), "ours, one seed": (ours, True)}
     if args.keras_xla:
         sides["Keras, XLA"] = (keras_peer, True)
 

@@ -22,9 +22,7 @@ def paper_recipe(dtype: str = "float32") -> Recipe:
 def random_examples(count: int) -> Examples:
     rng = np.random.default_rng(0)
     labels = rng.integers(10, size=count, dtype=np.int32)
-    return Examples(
-        rng.uniform(-1, 1, (count, 64, 64, 1)).astype(np.float32), labels, balanced_weights(labels)
-    )
+    return Examples(rng.uniform(-1, 1, (count, 64, 64, 1)).astype(np.float32), labels, balanced_weights(labels))
 
 
 def clustered_latents(count: int, width: int, spread: float) -> np.ndarray:

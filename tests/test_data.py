@@ -18,9 +18,7 @@ MAGNITUDE = np.random.default_rng(0).rayleigh(size=(20, 24))
 def test_qpm_crop_and_scale():
     pixels = np.pad([[0.0, 1.0], [4.0, 16.0]], ((1, 1), (2, 3)), constant_values=99)
     np.testing.assert_allclose(Preprocessing(2, "magnitude")(pixels, "x"), [[-1, -0.5], [0, 1]])
-    np.testing.assert_allclose(
-        Preprocessing(2, "qpm", transpose=True)(pixels, "x"), [[-1, -0.5], [-0.875, 1]]
-    )
+    np.testing.assert_allclose(Preprocessing(2, "qpm", transpose=True)(pixels, "x"), [[-1, -0.5], [-0.875, 1]])
     decibels = 1 + 20 * np.log10(MAGNITUDE) / 64
     np.testing.assert_allclose(
         Preprocessing(8, "decibel")(decibels, "x"), Preprocessing(8, "magnitude")(MAGNITUDE, "x")
@@ -31,20 +29,14 @@ def test_qpm_crop_and_scale():
 
 
 def test_sample_names_give_the_angles():
-    assert sample.parse_name(Path("t72_synth_A_elevDeg_016_azCenter_013_77_serial_812.png")) == (
-        "t72",
-        16,
-        13.77,
-    )
+    assert sample.parse_name(Path("t72_synth_A_elevDeg_016_azCenter_013_77_serial_812.png")) == ("t72", 16, 13.77)
     with pytest.raises(ValueError, match="not named like"):
         sample.parse_name(Path("t72_synth_A_elevDeg_016_azCenter_013_77_serial_812 (1).png"))
 
 
 def test_sample_png_and_mat_agree(tmp_path):
     write_sample(tmp_path, {"2s1": (3, 2), "t72": (3, 1)}, mat=True)
-    png, mat = (
-        sample.load_sample(tmp_path / sample.FOLDERS[form] / "real", form, 64) for form in ("qpm", "mat")
-    )
+    png, mat = (sample.load_sample(tmp_path / sample.FOLDERS[form] / "real", form, 64) for form in ("qpm", "mat"))
     np.testing.assert_allclose(png.images, mat.images, atol=0.02)
     assert png.ids.tolist() == mat.ids.tolist()
     assert (len(png.between(13.5, 16.5)), len(png.between(16.5, 17.5))) == (6, 3)
@@ -123,9 +115,7 @@ def test_splits_and_copies_are_balanced():
     chips, rng = synthetic_chips(3, 20, [17], "clean", 16, 0), np.random.RandomState(0)
     parts = stratified_split(chips, (0.6, 0.1, 0.15, 0.15), rng)
     assert sorted(np.concatenate([part.ids for part in parts])) == sorted(chips.ids)
-    assert [np.unique(part.names, return_counts=True)[1].tolist() for part in parts] == [
-        [n] * 3 for n in (12, 2, 3, 3)
-    ]
+    assert [np.unique(part.names, return_counts=True)[1].tolist() for part in parts] == [[n] * 3 for n in (12, 2, 3, 3)]
     copies = balanced_copies(chips[np.arange(47)], 30, rng)
     assert np.unique(copies.names, return_counts=True)[1].tolist() == [30] * 3
     assert set(np.unique(copies.ids, return_counts=True)[1]) == {1, 2, 4, 5}

@@ -18,13 +18,9 @@ def server(tmp_path):
     with zipfile.ZipFile(content, "w") as archive:
         archive.writestr("coil-100/obj1__0.png", "pixels")
     (tmp_path / "coil.zip").write_bytes(content.getvalue())
-    with ThreadingHTTPServer(
-        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
-    ) as httpd:
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as httpd:
         threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
-        yield Archive(
-            f"http://127.0.0.1:{httpd.server_port}/coil.zip", hashlib.sha256(content.getvalue()).hexdigest()
-        )
+        yield Archive(f"http://127.0.0.1:{httpd.server_port}/coil.zip", hashlib.sha256(content.getvalue()).hexdigest())
         httpd.shutdown()
 
 
@@ -38,9 +34,7 @@ def test_downloads_unpacks_and_never_overwrites(server, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("suffix", "message"), [("", "SHA-256"), (".missing", "404")])
 def test_a_bad_download_leaves_nothing(server, tmp_path, command, suffix, message):
-    result = command(
-        "download", "coil100", f"--out={tmp_path}/data/coil", f"--url={server.url}{suffix}", expect=2
-    )
+    result = command("download", "coil100", f"--out={tmp_path}/data/coil", f"--url={server.url}{suffix}", expect=2)
     assert message in result.stderr.splitlines()[-1]
     assert list((tmp_path / "data").iterdir()) == []
 
@@ -52,19 +46,9 @@ def test_fetches_the_pinned_commits_folder_from_a_repository(tmp_path, monkeypat
         for name in ("png_images/qpm/a.png", "mat_files/a.mat"):
             (origin / name).parent.mkdir(parents=True, exist_ok=True)
             (origin / name).write_text(text)
-        git = [
-            "git",
-            "-c",
-            "user.name=test",
-            "-c",
-            "user.email=test@example.org",
-            "-c",
-            "commit.gpgsign=false",
-        ]
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"]
         for words in (["init"], ["add", "."], ["commit", "-m", text], ["rev-parse", "HEAD"]):
-            output = subprocess.run(
-                git + words, cwd=origin, check=True, capture_output=True, text=True
-            ).stdout
+            output = subprocess.run(git + words, cwd=origin, check=True, capture_output=True, text=True).stdout
         return output.strip()
 
     pinned = commit("published")

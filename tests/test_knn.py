@@ -23,9 +23,7 @@ def assert_exact(queries, reference, ks=KS, **options):
 
 
 def clusters(rng, count, spread, number=5):
-    return rng.normal(size=(number, 48))[rng.integers(number, size=count)] + spread * rng.normal(
-        size=(count, 48)
-    )
+    return rng.normal(size=(number, 48))[rng.integers(number, size=count)] + spread * rng.normal(size=(count, 48))
 
 
 SHAPES = {

@@ -39,9 +39,7 @@ def assert_same_values_and_gradients(ours, reference, inputs):
 )
 def test_convolution_matches_autodiff(image, size, channels, stride):
     def plain(x, kernel):
-        return lax.conv_general_dilated(
-            x, kernel, (stride,) * 2, "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-        )
+        return lax.conv_general_dilated(x, kernel, (stride,) * 2, "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
     inputs = randoms(image, (size, size, image[-1], channels))
     assert_same_values_and_gradients(lambda x, kernel: convolve(x, kernel, stride), plain, inputs)
@@ -84,9 +82,7 @@ def keras_forward(variables, images, train):
         )
         if stats is None:
             return y
-        mean, variance = (
-            (y.mean((0, 1, 2)), y.var((0, 1, 2))) if train else (stats["mean"], stats["variance"])
-        )
+        mean, variance = (y.mean((0, 1, 2)), y.var((0, 1, 2))) if train else (stats["mean"], stats["variance"])
         return (y - mean) / np.sqrt(variance + 1e-3) * params["scale"] + params["offset"]
 
     params, stats = (jax.tree.map(np.float64, variables[name]) for name in ("params", "batch_stats"))

@@ -8,12 +8,7 @@ def test_sample_is_the_papers_recipe():
     config = load_config("sample")
     train = config.train
     assert (config.num_seeds, train.epochs, train.batch_size, train.learning_rate) == (50, 500, 128, 1e-3)
-    assert (train.noise_sigma, train.schedule, train.max_shift, train.label_smoothing) == (
-        1.2,
-        "constant",
-        0,
-        0,
-    )
+    assert (train.noise_sigma, train.schedule, train.max_shift, train.label_smoothing) == (1.2, "constant", 0, 0)
 
 
 @pytest.mark.parametrize("name", config_names())

@@ -10,9 +10,7 @@ from latent_ood.metrics import mean_class_accuracy
 from latent_ood.studies.shift.analysis import choose_instances
 
 
-@pytest.mark.parametrize(
-    ("alpha", "count", "rank"), [(0.07, 1000, 930), (0.01, 10_000, 9900), (0.01, 150, 148)]
-)
+@pytest.mark.parametrize(("alpha", "count", "rank"), [(0.07, 1000, 930), (0.01, 10_000, 9900), (0.01, 150, 148)])
 def test_algorithm1_takes_the_order_statistic(alpha, count, rank):
     assert algorithm1_threshold(np.random.default_rng(0).permutation(count) + 1.0, alpha) == rank
 
@@ -51,9 +49,7 @@ def test_no_group_sets_its_own_threshold():
 def test_mean_class_accuracy_is_over_the_classes_present():
     rng = np.random.default_rng(0)
     labels, predictions = rng.choice([1, 3], 200, p=[0.9, 0.1]), rng.integers(5, size=200)
-    assert mean_class_accuracy(predictions, labels) == pytest.approx(
-        balanced_accuracy_score(labels, predictions)
-    )
+    assert mean_class_accuracy(predictions, labels) == pytest.approx(balanced_accuracy_score(labels, predictions))
 
 
 @pytest.mark.parametrize("shift", [0.5, 1.5])

@@ -34,12 +34,7 @@ def sample_run(tmp_path_factory, command):
     for index, chip in enumerate(np.random.default_rng(0).rayleigh(size=(6, 158, 158))):
         write_phoenix(data / f"mstar30/HB{index}.000", chip, vehicle=["2s1_gun", "zsu23-4_gun"][index % 2])
     workdir = tmp_path_factory.mktemp("sample")
-    overrides = TINY | {
-        "data.root": data / "sample",
-        "data.size": 64,
-        "num_seeds": 4,
-        "analysis.copies_per_class": 120,
-    }
+    overrides = TINY | {"data.root": data / "sample", "data.size": 64, "num_seeds": 4, "analysis.copies_per_class": 120}
     command("train", "--config=sample", f"--workdir={workdir}", *flags(overrides))
     return workdir, data
 

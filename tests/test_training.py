@@ -15,9 +15,7 @@ from latent_ood.training.seeds import SeedTrainer
 from latent_ood.training.step import Examples, Recipe, balanced_weights, batch_loss, initial_state
 
 LABELS = np.repeat(np.arange(3, dtype=np.int32), [8, 6, 2])
-IMAGES = (
-    np.random.default_rng(0).normal(0, 0.2, (16, 8, 8, 1)) + 0.5 * (LABELS - 1)[:, None, None, None]
-).astype("f")
+IMAGES = (np.random.default_rng(0).normal(0, 0.2, (16, 8, 8, 1)) + 0.5 * (LABELS - 1)[:, None, None, None]).astype("f")
 EXAMPLES = Examples(IMAGES, LABELS, balanced_weights(LABELS))
 RECIPE = Recipe(ResNet20(3, width=4, blocks=1), partial(clipped_noise, sigma=0.1), 2, 8, 1e-3, l2=1e-4)
 
@@ -59,9 +57,7 @@ def test_resumes_exactly_and_logs_each_epoch_once(four_seeds):
     untouched = (folder / "0" / "2").stat().st_mtime_ns
     np.testing.assert_array_equal(flat(trained(folder, range(4))), flat(expected))
     assert (folder / "0" / "2").stat().st_mtime_ns == untouched
-    assert [
-        event.step for event in EventAccumulator(str(folder / "log1")).Reload().Scalars("train/loss")
-    ] == [1, 2]
+    assert [event.step for event in EventAccumulator(str(folder / "log1")).Reload().Scalars("train/loss")] == [1, 2]
 
 
 def test_a_checkpoint_of_another_network_is_refused(four_seeds):
@@ -80,9 +76,7 @@ def test_loss_is_weighted_cross_entropy_plus_l2_on_convolutions():
         *(layer for name in params if name.startswith("stage") for layer in params[name].values()),
     ]
     penalty = 0.01 * sum(np.square(layer["kernel"]).sum() for layer in layers)
-    assert loss == pytest.approx(
-        np.mean([losses[label == LABELS].mean() for label in range(3)]) + penalty, rel=1e-5
-    )
+    assert loss == pytest.approx(np.mean([losses[label == LABELS].mean() for label in range(3)]) + penalty, rel=1e-5)
 
 
 def test_running_statistics_are_debiased():
@@ -90,12 +84,8 @@ def test_running_statistics_are_debiased():
     start, trainer = initial_state(recipe, 0, EXAMPLES), SeedTrainer(recipe, EXAMPLES, 1)
     [state] = trainer.unstack(trainer.train_epoch(trainer.stack([start]), 1)[0])
     kernel = start.variables["params"]["stem"]["kernel"]
-    stem = jax.lax.conv_general_dilated(
-        IMAGES, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-    )
-    np.testing.assert_allclose(
-        state.variables["batch_stats"]["stem"]["variance"], stem.var((0, 1, 2)), rtol=1e-4
-    )
+    stem = jax.lax.conv_general_dilated(IMAGES, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+    np.testing.assert_allclose(state.variables["batch_stats"]["stem"]["variance"], stem.var((0, 1, 2)), rtol=1e-4)
 
 
 def test_an_epoch_shows_each_example_once_in_a_new_order_with_a_short_last_batch():
@@ -116,9 +106,7 @@ def test_an_epoch_shows_each_example_once_in_a_new_order_with_a_short_last_batch
 
 
 def test_bfloat16_learns_and_keeps_float32_weights(tmp_path):
-    recipe = replace(
-        RECIPE, model=ResNet20(3, 4, 1, "bfloat16"), epochs=40, learning_rate=1e-2, schedule="cosine"
-    )
+    recipe = replace(RECIPE, model=ResNet20(3, 4, 1, "bfloat16"), epochs=40, learning_rate=1e-2, schedule="cosine")
     variables = trained(tmp_path, [0], recipe)[0]
     assert flat(variables).dtype == np.float32
     assert (RECIPE.model.apply(variables, IMAGES).logits.argmax(1) == LABELS).all()
@@ -136,6 +124,4 @@ def test_shifts_cover_their_range():
     image = np.zeros((9, 9, 1), np.float32)
     image[4, 4] = 1
     moved = jax.vmap(lambda key: random_shift(key, image, 1))(jax.random.split(jax.random.key(0), 200))
-    assert {tuple(place) for place in np.argwhere(moved)[:, 1:3]} == {
-        (i, j) for i in (3, 4, 5) for j in (3, 4, 5)
-    }
+    assert {tuple(place) for place in np.argwhere(moved)[:, 1:3]} == {(i, j) for i in (3, 4, 5) for j in (3, 4, 5)}

@@ -40,9 +40,7 @@ def contents(folder):
 
 def test_the_four_parts_share_no_chip(overrides):
     data = load_data(final_config(load_config("mstar"), overrides))
-    parts = [
-        set(each.ids) for each in (data.train, data.validation, data.calibration["conformal"], data.tests[0])
-    ]
+    parts = [set(each.ids) for each in (data.train, data.validation, data.calibration["conformal"], data.tests[0])]
     assert [len(part) for part in parts] == [108, 18, 27, 27]
     assert len(set.union(*parts)) == 180
     assert set(data.reference.ids) == parts[0]
@@ -105,9 +103,7 @@ def test_foreign_folders_are_refused(finished, tmp_path, refusal, arguments):
 
 def test_a_newer_format_is_refused(finished, tmp_path, refusal):
     stored = json.loads((finished / "config.json").read_text())
-    (tmp_path / "config.json").write_text(
-        json.dumps(stored | {"format_version": stored["format_version"] + 1})
-    )
+    (tmp_path / "config.json").write_text(json.dumps(stored | {"format_version": stored["format_version"] + 1}))
     assert "upgrade" in refusal("evaluate", f"--workdir={tmp_path}")
 
 
@@ -115,9 +111,7 @@ def test_an_unreadable_test_image_stops_before_training(tmp_path, refusal, argum
     root = shutil.copytree(overrides["data.root"], tmp_path / "mstar10")
     path = root / "test/BMP2/hb00003.jpeg"
     path.write_bytes(path.read_bytes()[:200])
-    assert str(path) in refusal(
-        "train", f"--workdir={tmp_path}/run", *arguments, f"--config.data.root={root}"
-    )
+    assert str(path) in refusal("train", f"--workdir={tmp_path}/run", *arguments, f"--config.data.root={root}")
     assert not (tmp_path / "run").exists()
 
 

@@ -20,9 +20,7 @@ class Archive(NamedTuple):
 
         pooch.get_logger().setLevel("WARNING")
         try:
-            archive = pooch.retrieve(
-                self.url, f"sha256:{self.sha256}", "archive.zip", scratch, progressbar=True
-            )
+            archive = pooch.retrieve(self.url, f"sha256:{self.sha256}", "archive.zip", scratch, progressbar=True)
         except ValueError as error:
             raise InputError(f"{self.url} does not have the expected SHA-256, {self.sha256}") from error
         except OSError as error:

@@ -13,9 +13,7 @@ _CHUNK_PIXELS = 512
 _NARROW_CHANNELS = 16
 
 
-def convolve(
-    x: Float[Array, "n h w c"], kernel: Float[Array, "k k c o"], stride: int = 1
-) -> Float[Array, "n h2 w2 o"]:
+def convolve(x: Float[Array, "n h w c"], kernel: Float[Array, "k k c o"], stride: int = 1) -> Float[Array, "n h2 w2 o"]:
     """Convolves with Keras' "same" padding."""
     if jax.default_backend() != "cpu":
         return _native(x, kernel, (stride, stride))
@@ -26,9 +24,7 @@ def convolve(
     return _native(x, kernel, (stride, stride))
 
 
-def _native(
-    x: Array, kernel: Array, strides: tuple[int, int], padding: str | list[tuple[int, int]] = "SAME"
-) -> Array:
+def _native(x: Array, kernel: Array, strides: tuple[int, int], padding: str | list[tuple[int, int]] = "SAME") -> Array:
     return lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
@@ -61,8 +57,8 @@ def _backward(stride: int, inputs: tuple[Array, Array], grad: Array) -> tuple[Ar
     chunk = max(size for size in range(1, max(1, _CHUNK_PIXELS // pixels) + 1) if count % size == 0)
 
     def add_chunk(index: Array, total: Array) -> Array:
-        pair = (lax.dynamic_slice_in_dim(array, index * chunk, chunk) for array in (x, grad))
-        return total + _kernel_grad(*pair, stride=stride)
+        x_chunk, grad_chunk = (lax.dynamic_slice_in_dim(array, index * chunk, chunk) for array in (x, grad))
+        return total + _kernel_grad(x_chunk, grad_chunk, stride)
 
     kernel_grad = lax.fori_loop(0, count // chunk, add_chunk, jnp.zeros(kernel.shape, jnp.float32))
     return x_grad, kernel_grad.astype(kernel.dtype)

@@ -60,9 +60,7 @@ def kth_neighbor_distance(
     leave_out = queries is None
     queries = reference if leave_out else as_rows(queries, "queries")
     if queries.shape[1] != reference.shape[1]:
-        raise InputError(
-            f"queries are {queries.shape[1]} wide, but the reference is {reference.shape[1]} wide"
-        )
+        raise InputError(f"queries are {queries.shape[1]} wide, but the reference is {reference.shape[1]} wide")
     ranks = np.atleast_1d(np.array(k, object)).tolist()
     if not ranks or not all(map(_is_count, ranks)):
         raise InputError(f"k must be a whole number from 1, or a sequence of them, not {k!r}")
@@ -73,9 +71,7 @@ def kth_neighbor_distance(
         raise InputError(f"block_size must be a whole number from 1, not {block_size!r}")
 
     # A row is exactly 0 from itself, so the k-th of the others is the (k + 1)-th of all.
-    distances = _distances(
-        queries, reference, tuple(int(rank) + leave_out for rank in ranks), int(block_size)
-    )
+    distances = _distances(queries, reference, tuple(int(rank) + leave_out for rank in ranks), int(block_size))
     return distances if np.ndim(k) else distances[:, 0]
 
 
@@ -83,9 +79,7 @@ def _is_count(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
 
 
-def _distances(
-    queries: np.ndarray, reference: np.ndarray, ks: tuple[int, ...], block_size: int
-) -> np.ndarray:
+def _distances(queries: np.ndarray, reference: np.ndarray, ks: tuple[int, ...], block_size: int) -> np.ndarray:
     dtype = np.result_type(queries, reference)
     distances = np.empty((len(queries), len(ks)), dtype)
     if not len(queries):
@@ -208,9 +202,7 @@ def _search(queries: Points, reference: Points, index: _Index, ks: tuple[int, ..
     return jnp.concatenate(distances), jnp.concatenate(proven)
 
 
-def _search_lane(
-    queries: Points, reference: Points, index: _Index, ks: tuple[int, ...]
-) -> tuple[Array, Array]:
+def _search_lane(queries: Points, reference: Points, index: _Index, ks: tuple[int, ...]) -> tuple[Array, Array]:
     centered = _minus(queries, index.origin)
     squared_norms = jnp.square(centered).sum(1)
     scores, rows = _shortlist(centered, index, max(ks) + _WINDOW + 1)

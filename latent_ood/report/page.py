@@ -52,9 +52,7 @@ def _latex(table: Table) -> str:
     style = table.cells.style.format(_latex_text).format_index(_latex_text, 0).format_index(_latex_text, 1)
     caption = _latex_text(f"{table.title.partition('. ')[2] or table.title}. {table.caption}")
     options = {"hrules": True, "multicol_align": "c", "multirow_align": "naive"}
-    return "% Needs \\usepackage{booktabs}\n" + style.to_latex(
-        caption=caption, label=f"tab:{table.name}", **options
-    )
+    return "% Needs \\usepackage{booktabs}\n" + style.to_latex(caption=caption, label=f"tab:{table.name}", **options)
 
 
 def write_page(folder: Path, parts: Sequence[Table | Picture], **context: Any) -> Path:
@@ -66,12 +64,8 @@ def write_page(folder: Path, parts: Sequence[Table | Picture], **context: Any) -
             write_text(folder / "tables" / f"{part.name}.tex", _latex(part))
             section["table"] = part.cells.to_html(border=0, index_names=False)
         else:
-            section["png"] = base64.b64encode(
-                plotting.save(part.figure, folder / "figures" / part.name)
-            ).decode()
+            section["png"] = base64.b64encode(plotting.save(part.figure, folder / "figures" / part.name)).decode()
         sections.append(section)
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
-    write_text(
-        folder / "report.html", templates.get_template("page.html").render(sections=sections, **context)
-    )
+    write_text(folder / "report.html", templates.get_template("page.html").render(sections=sections, **context))
     return folder / "report.html"

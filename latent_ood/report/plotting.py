@@ -8,14 +8,7 @@ from latent_ood.files import replacing
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-COLORS = (
-    "#0072b2",
-    "#d55e00",
-    "#009e73",
-    "#cc79a7",
-    "#e69f00",
-    "#56b4e9",
-)  # Okabe and Ito's, for colour-blind readers
+COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Okabe and Ito's, for colour-blind readers
 MARKERS = "os^vDP"
 
 

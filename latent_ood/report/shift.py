@@ -10,10 +10,7 @@ from latent_ood.settings import flatten
 
 _DATA = {
     "sample": ("SAMPLE", ""),
-    "mstar": (
-        "MSTAR",
-        "This study trains on measured MSTAR chips. It is not the paper's experiment on SAMPLE.",
-    ),
+    "mstar": ("MSTAR", "This study trains on measured MSTAR chips. It is not the paper's experiment on SAMPLE."),
     "synthetic": (
         "synthetic chips",
         "Synthetic data: these chips come from a small built-in generator. The figures show how the study works, and "
@@ -43,9 +40,7 @@ def write_report(folder: Path) -> Path:
         "out-of-distribution data” (50 seeds of a ResNet-20, 500 epochs at σ = 1.2)."
     )
     # Reports get passed on, so local paths stay out.
-    settings = {
-        key: value for key, value in flatten(config).items() if not key.startswith(("data.root", "optional."))
-    }
+    settings = {key: value for key, value in flatten(config).items() if not key.startswith(("data.root", "optional."))}
     return write_page(
         folder,
         [part(saved) for part in _PARTS],
@@ -53,7 +48,5 @@ def write_report(folder: Path) -> Path:
         subtitle=subtitle,
         banner=banner,
         notes=saved.summary["notes"],
-        facts=settings
-        | saved.summary["environment"]
-        | {"training data SHA-256": saved.summary["fingerprint"]},
+        facts=settings | saved.summary["environment"] | {"training data SHA-256": saved.summary["fingerprint"]},
     )

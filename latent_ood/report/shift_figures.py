@@ -18,7 +18,7 @@ def _examples(saved: Saved) -> dict[str, np.ndarray]:
 
 def _show_row(axis: Any, images: np.ndarray) -> None:
     """Side by side in one image, which draws far faster than an axis each."""
-    strip = np.hstack(np.pad(images[..., 0], ((0, 0), (0, 0), (1, 1)), constant_values=1))
+    strip = np.hstack([np.pad(image[..., 0], ((0, 0), (1, 1)), constant_values=1) for image in images])
     axis.imshow(strip, cmap="gray", vmin=-1, vmax=1, interpolation="nearest")
     axis.set(xticks=[], yticks=[], frame_on=False)
 
@@ -30,9 +30,7 @@ def datasets(saved: Saved) -> Picture:
     for [axis], name in zip(axes, names, strict=True):
         _show_row(axis, examples[name])
         axis.set_ylabel(textwrap.fill(saved.title(name), 18), rotation=0, ha="right", va="center", fontsize=9)
-    return Picture(
-        "figure1", "Figure 1. The datasets", "Without added noise, as the network sees them.", figure
-    )
+    return Picture("figure1", "Figure 1. The datasets", "Without added noise, as the network sees them.", figure)
 
 
 def augmentation(saved: Saved) -> Picture:
@@ -42,18 +40,11 @@ def augmentation(saved: Saved) -> Picture:
     for [axis], images in zip(axes, rows, strict=True):
         _show_row(axis, images)
     synthetic = saved.config["data"]["name"] == "synthetic"
-    headings = [
-        "training chip",
-        f"σ = {sigma:g}",
-        f"σ = {sigma:g}",
-        "cluttered twin" if synthetic else "measured twin",
-    ]
+    headings = ["training chip", f"σ = {sigma:g}", f"σ = {sigma:g}", "cluttered twin" if synthetic else "measured twin"]
     axes[0, 0].set_xticks((np.arange(count) + 0.5) * (size + 2), headings[:count])
     axes[0, 0].tick_params(top=False, bottom=False, labeltop=True, labelbottom=False)
     figure.suptitle(saved.summary["training_title"], fontsize=10)
-    return Picture(
-        "figure2", "Figure 2. Training noise", "Each chip with two draws of clipped Gaussian noise.", figure
-    )
+    return Picture("figure2", "Figure 2. Training noise", "Each chip with two draws of clipped Gaussian noise.", figure)
 
 
 def validation_accuracy(saved: Saved) -> Picture:
@@ -79,9 +70,7 @@ def inliers_against_accuracy(saved: Saved) -> Picture:
         for index, k in enumerate(saved.config["analysis"]["k"]):
             inliers = 100 * (1 - saved.values("outlier_rate", name, k=k, threshold_rule="algorithm1"))
             color, marker = plotting.COLORS[index % 6], plotting.MARKERS[index % 6]
-            axis.scatter(
-                inliers, accuracy, s=22, facecolors="none", edgecolors=color, marker=marker, label=f"k = {k}"
-            )
+            axis.scatter(inliers, accuracy, s=22, facecolors="none", edgecolors=color, marker=marker, label=f"k = {k}")
         axis.set_title(saved.title(name), fontsize=10)
     for axis in axes.flat[len(names) :]:
         axis.remove()

@@ -35,9 +35,7 @@ def _paper_cells(
 ) -> dict[Any, str]:
     if not _on_sample(saved):
         return {}
-    return {
-        (_PAPER, heading): format(x, form) for heading, x, form in zip(headings, figures, forms, strict=False)
-    }
+    return {(_PAPER, heading): format(x, form) for heading, x, form in zip(headings, figures, forms, strict=False)}
 
 
 def _paper_note(saved: Saved, detail: str = "") -> str:
@@ -68,12 +66,8 @@ def outlier_rates(saved: Saved) -> Table:
             rows[saved.title_and_size(name), letter] = {
                 column: f"{100 * values[seed]:.1f}" for column, values in rates.items()
             } | _paper_cells(saved, [f"k={k}" for k in paper.KS], theirs, [".1f"] * 3)
-        rows[saved.title_and_size(name), "all"] = {
-            column: f"{100 * x.mean():.1f}" for column, x in rates.items()
-        }
-    noisy, clean = (
-        saved.title(saved.summary["calibration"][rule]) for rule in ("conformal", "conformal_clean")
-    )
+        rows[saved.title_and_size(name), "all"] = {column: f"{100 * x.mean():.1f}" for column, x in rates.items()}
+    noisy, clean = (saved.title(saved.summary["calibration"][rule]) for rule in ("conformal", "conformal_clean"))
     caption = (
         f"Percent of each set flagged at α = {saved.config['analysis']['alpha']:g}, for each instance and as the mean of "
         "all seeds. Algorithm 1 takes its threshold from the reference itself, and promises nothing for new chips. "
@@ -99,12 +93,12 @@ def inliers_and_outliers(saved: Saved) -> Table:
                 cells["Ours", heading] = _text(
                     saved.values(metric, name, k=k, threshold_rule="algorithm1").get(seed), form
                 )
-            theirs = [
-                x / 100 if isinstance(x, float) else x for x in paper.CORRECT.get(name, {}).get(letter, ())
-            ]
+            theirs = [x / 100 if isinstance(x, float) else x for x in paper.CORRECT.get(name, {}).get(letter, ())]
             forms = [".1%", *(form for _, form in columns.values())]
             rows[saved.title_and_size(name), letter] = cells | _paper_cells(saved, headings, theirs, forms)
-    caption = f"Images classified correctly, under Algorithm 1 at k = {k}.{_paper_note(saved, ', at k = 1 and α = 0.01')}"
+    caption = (
+        f"Images classified correctly, under Algorithm 1 at k = {k}.{_paper_note(saved, ', at k = 1 and α = 0.01')}"
+    )
     return Table("table2", "Table 2. Accuracy of inliers and outliers", caption, _frame(rows))
 
 

@@ -38,10 +38,6 @@ def environment() -> dict[str, Any]:
     installed = {each.name.lower().replace("_", "-"): each.version for each in metadata.distributions()}
     return {
         "python": platform.python_version(),
-        **{
-            name: installed[name]
-            for name in ("latent-ood", "jax", "flax", "optax", "numpy")
-            if name in installed
-        },
+        **{name: installed[name] for name in ("latent-ood", "jax", "flax", "optax", "numpy") if name in installed},
         "devices": f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}",
     }

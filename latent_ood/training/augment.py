@@ -23,6 +23,4 @@ def shift_and_noise(key: Array, image: Array, max_shift: int, sigma: float, prob
     """A shift, then noise with that probability. A network that never sees a clean chip does poorly on them."""
     shift_key, noise_key, coin_key = jax.random.split(key, 3)
     image = random_shift(shift_key, image, max_shift) if max_shift else image
-    return jnp.where(
-        jax.random.bernoulli(coin_key, probability), clipped_noise(noise_key, image, sigma), image
-    )
+    return jnp.where(jax.random.bernoulli(coin_key, probability), clipped_noise(noise_key, image, sigma), image)

@@ -53,8 +53,7 @@ def train_seeds(
         with ExitStack() as stack:
             # `purge_step` hides the epochs that an interrupted run logged and then lost.
             writers = [
-                stack.enter_context(SummaryWriter(str(log_folder(seed)), purge_step=first_epoch + 1))
-                for seed in wave
+                stack.enter_context(SummaryWriter(str(log_folder(seed)), purge_step=first_epoch + 1)) for seed in wave
             ]
             for epoch in range(first_epoch + 1, recipe.epochs + 1):
                 state, metrics = trainer.train_epoch(state, epoch, lambda n: progress.update(n * len(wave)))

@@ -57,9 +57,7 @@ class SeedTrainer:
             # Staying one step ahead keeps the devices busy, the progress bar true and Ctrl-C quick.
             jax.block_until_ready(history[max(0, len(history) - 2)])
             on_batch(size)
-        means = jax.tree.map(
-            lambda *steps: np.average(steps, axis=0, weights=self._sizes), *jax.device_get(history)
-        )
+        means = jax.tree.map(lambda *steps: np.average(steps, axis=0, weights=self._sizes), *jax.device_get(history))
         return state, [jax.tree.map(float, metrics) for metrics in self.unstack(means)]
 
     def _place(self, tree: Any) -> Any:

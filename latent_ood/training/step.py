@@ -51,9 +51,7 @@ class Recipe:
         rate: optax.ScalarOrSchedule = self.learning_rate
         if self.schedule == "cosine":
             steps = self.epochs * self.steps_per_epoch(count)
-            rate = optax.warmup_cosine_decay_schedule(
-                self.learning_rate / 20, self.learning_rate, steps // 20, steps
-            )
+            rate = optax.warmup_cosine_decay_schedule(self.learning_rate / 20, self.learning_rate, steps // 20, steps)
         return optax.adam(rate, eps=1e-7)  # Keras' epsilon
 
 

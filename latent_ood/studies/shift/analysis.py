@@ -24,9 +24,7 @@ def check_feasible(data: ShiftData, analysis: ConfigDict) -> None:
     algorithm1_threshold(np.zeros(size), analysis.alpha)
     for held_out in data.calibration.values():
         for test in data.tests:
-            cross_fitted_thresholds(
-                np.zeros(len(held_out.ids)), held_out.ids, test.ids, analysis.alpha, analysis.folds
-            )
+            cross_fitted_thresholds(np.zeros(len(held_out.ids)), held_out.ids, test.ids, analysis.alpha, analysis.folds)
 
 
 def accuracy_rows(seed: int, images: ImageSet, embedding: Embedding) -> list[Row]:
@@ -39,9 +37,7 @@ def accuracy_rows(seed: int, images: ImageSet, embedding: Embedding) -> list[Row
     ]
 
 
-def seed_rows(
-    seed: int, data: ShiftData, embeddings: Mapping[str, Embedding], analysis: ConfigDict
-) -> Iterator[Row]:
+def seed_rows(seed: int, data: ShiftData, embeddings: Mapping[str, Embedding], analysis: ConfigDict) -> Iterator[Row]:
     for images in data.analysed:
         yield from accuracy_rows(seed, images, embeddings[images.name])
     latents = {name: unit_rows(embedding.features) for name, embedding in embeddings.items()}
@@ -54,16 +50,12 @@ def seed_rows(
 
     leave_one_out = kth_neighbor_distance(None, reference, analysis.k)
     everything = kth_neighbor_distance(np.concatenate(list(latents.values())), reference, analysis.k)
-    distances = dict(
-        zip(latents, np.split(everything, np.cumsum([len(x) for x in latents.values()])), strict=False)
-    )
+    distances = dict(zip(latents, np.split(everything, np.cumsum([len(x) for x in latents.values()])), strict=False))
     for column, k in enumerate(analysis.k):
         row = Row("threshold", np.nan, seed, method="knn", k=k, alpha=analysis.alpha)
         limit = algorithm1_threshold(leave_one_out[:, column], analysis.alpha)
         yield row._replace(value=limit, dataset=data.reference.name, threshold_rule="algorithm1")
-        limits: dict[tuple[str, str], float | np.ndarray] = {
-            ("algorithm1", test.name): limit for test in data.tests
-        }
+        limits: dict[tuple[str, str], float | np.ndarray] = {("algorithm1", test.name): limit for test in data.tests}
         for rule, held_out in data.calibration.items():
             scores = distances[held_out.name][:, column]
             limit = conformal_threshold(scores, analysis.alpha, held_out.ids)
@@ -74,9 +66,7 @@ def seed_rows(
                 )
         labels = {test.name: test.labels for test in data.tests}
         for (rule, name), own_limits in limits.items():
-            figures = _outlier_figures(
-                distances[name][:, column] > own_limits, embeddings[name], labels[name]
-            )
+            figures = _outlier_figures(distances[name][:, column] > own_limits, embeddings[name], labels[name])
             for metric, value in figures.items():
                 yield row._replace(metric=metric, value=value, dataset=name, threshold_rule=rule)
 
@@ -86,9 +76,7 @@ def _one_row_a_chip(ids: np.ndarray) -> np.ndarray:
     return np.random.RandomState(0).permutation(np.unique(ids, return_index=True)[1])
 
 
-def _outlier_figures(
-    outliers: np.ndarray, embedding: Embedding, labels: np.ndarray | None
-) -> dict[str, float]:
+def _outlier_figures(outliers: np.ndarray, embedding: Embedding, labels: np.ndarray | None) -> dict[str, float]:
     figures = {"outlier_rate": outliers.mean()}
     for kind, chosen in (("inlier", ~outliers), ("outlier", outliers)):
         figures[f"{kind}_count"] = chosen.sum()
@@ -101,9 +89,7 @@ def correlation_rows(rows: Sequence[Row]) -> Iterator[Row]:
     """Pearson's r over seeds between mean class accuracy and the inlier rate, wherever it is defined."""
     frame = to_frame(rows)
     accuracies = frame[frame.metric == "mean_class_accuracy"][["seed", "dataset", "value"]]
-    pairs = frame[frame.metric == "outlier_rate"].merge(
-        accuracies, on=["seed", "dataset"], suffixes=("", "_accuracy")
-    )
+    pairs = frame[frame.metric == "outlier_rate"].merge(accuracies, on=["seed", "dataset"], suffixes=("", "_accuracy"))
     for key, group in pairs.groupby(["dataset", "method", "k", "alpha", "threshold_rule"], sort=False):
         if len(group) >= 3 and group.value.nunique() > 1 and group.value_accuracy.nunique() > 1:
             result = stats.pearsonr(1 - group.value, group.value_accuracy)

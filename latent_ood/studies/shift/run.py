@@ -115,8 +115,7 @@ def _analyse(config: ConfigDict, data: ShiftData, workdir: Workdir, out: Path) -
         "training_title": data.train.title,
         "tests": [test.name for test in data.tests],
         "calibration": {rule: each.name for rule, each in data.calibration.items()},
-        "notes": data.notes
-        + [f"Seed {seed} diverged, and is left out of every figure." for seed in diverged],
+        "notes": data.notes + [f"Seed {seed} diverged, and is left out of every figure." for seed in diverged],
     }
     write_json(out / "analysis.json", summary)
     write_results(out / "results.csv", [*rows, *analysis.correlation_rows(rows)])

@@ -88,20 +88,14 @@ class _Maker:
 
     def noisy(self, name: str, title: str, chips: Chips, sigma: float | None = None) -> ImageSet:
         clean, sigma = self.clean(name, title, chips), sigma or self.config.train.noise_sigma
-        return replace(
-            clean, images=add_noise(clean.images, sigma, self.rng(name).randint(2**31)), noisy=True
-        )
+        return replace(clean, images=add_noise(clean.images, sigma, self.rng(name).randint(2**31)), noisy=True)
 
     def balanced_noisy(self, name: str, title: str, chips: Chips) -> ImageSet:
         self.clean(name, title, chips)
-        return self.noisy(
-            name, title, balanced_copies(chips, self.config.analysis.copies_per_class, self.rng(name))
-        )
+        return self.noisy(name, title, balanced_copies(chips, self.config.analysis.copies_per_class, self.rng(name)))
 
     def foreign(self, notes: list[str]) -> list[ImageSet]:
-        noise = rayleigh_noise(
-            self.config.analysis.rayleigh_count, self.config.data.size, self.rng("rayleigh")
-        )
+        noise = rayleigh_noise(self.config.analysis.rayleigh_count, self.config.data.size, self.rng("rayleigh"))
         coil = sources.optional_coil(self.config, notes)
         return [
             ImageSet(name, title, images, None, np.char.add(name, np.arange(len(images)).astype(str)))
@@ -129,14 +123,8 @@ def _classes(chips: Chips) -> tuple[str, ...]:
 
 def _sample(config: ConfigDict) -> ShiftData:
     simulated, measured = sources.required_sample(config)
-    counts = [
-        len(chips.between(*span)) for chips in (simulated, measured) for span in ((13.5, 16.5), (16.5, 17.5))
-    ]
-    notes = (
-        []
-        if counts == [806, 539] * 2
-        else [f"The SAMPLE sets hold {counts} chips, not the published 806 and 539."]
-    )
+    counts = [len(chips.between(*span)) for chips in (simulated, measured) for span in ((13.5, 16.5), (16.5, 17.5))]
+    notes = [] if counts == [806, 539] * 2 else [f"The SAMPLE sets hold {counts} chips, not the published 806 and 539."]
     steep = sources.optional_mstar30(config, _classes(simulated), notes)
     return _paired(config, simulated, measured, steep, ("SAMPLE simulated", "MSTAR measured"), notes)
 
@@ -151,12 +139,7 @@ def _synthetic(config: ConfigDict) -> ShiftData:
 
 
 def _paired(
-    config: ConfigDict,
-    source: Chips,
-    target: Chips,
-    steep: Chips | None,
-    titles: tuple[str, str],
-    notes: list[str],
+    config: ConfigDict, source: Chips, target: Chips, steep: Chips | None, titles: tuple[str, str], notes: list[str]
 ) -> ShiftData:
     """The paper's design: train on the source domain's low elevations, and test on both domains."""
     source, target = source.between(13.5, 17.5), target.between(13.5, 17.5)
@@ -179,9 +162,7 @@ def _paired(
         f"in {config.analysis.folds} folds: those chips get the threshold of the other folds, and all other "
         "images the threshold of all folds. Their own rate is thus near α by construction."
     )
-    paired = np.array_equal(source.names, target.names) and np.array_equal(
-        source.elevations, target.elevations
-    )
+    paired = np.array_equal(source.names, target.names) and np.array_equal(source.elevations, target.elevations)
     return ShiftData(
         classes=make.classes,
         preprocessing=sample.preprocessing(config.data.format, config.data.size),
@@ -223,18 +204,14 @@ def _mstar(config: ConfigDict) -> ShiftData:
         make.clean("fresh_clean", "MSTAR 17° fresh", fresh),
         make.balanced_noisy("test_noisy", "MSTAR 15°, noisy", test),
         make.clean("test_clean", "MSTAR 15°", test),
-        shifted(
-            "translated", "moved 6 pixels", ndimage.shift(test.images, (0, 6, 6, 0), order=0, mode="mirror")
-        ),
+        shifted("translated", "moved 6 pixels", ndimage.shift(test.images, (0, 6, 6, 0), order=0, mode="mirror")),
         shifted("blurred", "blurred (1 pixel)", ndimage.gaussian_filter(test.images, (0, 1, 1, 0))),
         shifted("gamma", "gamma 2", 2 * np.square((test.images + 1) / 2) - 1),
         make.noisy("test_heavy_noise", f"MSTAR 15°, noise {heavy:g}", test, heavy),
     ]
     if (measured := sources.optional_measured_sample(config, notes)) is not None:
         # Its 17° chips are the same collects as MSTAR's, and so may be training images.
-        tests.append(
-            like_training("sample_measured", "SAMPLE measured 14° to 16°", measured.between(13.5, 16.5))
-        )
+        tests.append(like_training("sample_measured", "SAMPLE measured 14° to 16°", measured.between(13.5, 16.5)))
     if (steep := sources.optional_mstar30(config, make.classes, notes)) is not None:
         tests.append(like_training("elevation_30", "MSTAR 30°", steep))
     return ShiftData(

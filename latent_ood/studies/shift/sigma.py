@@ -29,9 +29,7 @@ def search(config: ConfigDict, folder: Path, sigmas: Sequence[float]) -> pd.Seri
     data = load_data(config)
     # Earlier levels too: one folder must not mix two recipes.
     for earlier in (Workdir(file.parent) for file in folder.glob("sigma_*/config.json")):
-        earlier.check(
-            with_values(config, {"train.noise_sigma": earlier.read()[0].train.noise_sigma}), data.record()
-        )
+        earlier.check(with_values(config, {"train.noise_sigma": earlier.read()[0].train.noise_sigma}), data.record())
 
     frames = []
     with Workdir(folder).lock():
@@ -43,9 +41,7 @@ def search(config: ConfigDict, folder: Path, sigmas: Sequence[float]) -> pd.Seri
             for seed in range(config.num_seeds):
                 embedding = load_model(workdir.path, seed).embed(data.validation.images)
                 if np.isfinite(embedding.logits).all():
-                    frames.append(
-                        to_frame(accuracy_rows(seed, data.validation, embedding)).assign(sigma=sigma)
-                    )
+                    frames.append(to_frame(accuracy_rows(seed, data.validation, embedding)).assign(sigma=sigma))
                 else:
                     print(f"seed {seed} diverged, and is left out")
         if not frames:

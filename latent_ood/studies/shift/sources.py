@@ -76,9 +76,7 @@ def optional_measured_sample(config: ConfigDict, notes: list[str]) -> Chips | No
     if not layouts(root):
         raise InputError(f"optional.sample: {root} is not a SAMPLE tree, and has no real/ folder")
     folder, form = layouts(root)[0]
-    notes.append(
-        f"SAMPLE's measured chips were read in the {form} format and given the training chips' gain."
-    )
+    notes.append(f"SAMPLE's measured chips were read in the {form} format and given the training chips' gain.")
     return sample.load_sample(folder, form, config.data.size)
 
 
