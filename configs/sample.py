@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
             "study": "shift",
             "num_seeds": 50,
             "data": {"name": "sample", "root": "", "format": "qpm", "size": 64, "seed": 0},
-            "model": {"width": 16, "blocks": 3},
+            "model": {"width": 16, "blocks": 3, "head": "linear"},
             "train": {
                 "epochs": 500,
                 "batch_size": 128,

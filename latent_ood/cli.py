@@ -1,13 +1,10 @@
 """What the commands share: flags, config overrides, and errors in one line."""
 
 import argparse
-import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
-
-from ml_collections import ConfigDict
 
 from latent_ood import settings
 from latent_ood.errors import InputError
@@ -47,21 +44,6 @@ def folder(text: str) -> Path:
     if not text:  # as from an unset shell variable; Path("") would be the current folder
         raise argparse.ArgumentTypeError("the path is empty")
     return Path(text).expanduser()
-
-
-def final_config(config: ConfigDict, overrides: dict[str, str]) -> ConfigDict:
-    """Overridden and checked, with absolute paths, so that the stored copy works from any folder."""
-    from latent_ood.studies.shift.schema import validate
-
-    config = settings.with_values(config, overrides)
-    validate(config)
-    flat = settings.flatten(config)
-    paths = [
-        key for key in ("optional.coil", "optional.mstar30", "optional.sample") if flat[key] not in ("auto", "none")
-    ]
-    # Links are not followed: optional sets are sought beside the root as it was named.
-    absolute = {key: os.path.abspath(folder(flat[key])) for key in ("data.root", *paths) if flat[key]}  # noqa: PTH100
-    return settings.with_values(config, absolute)
 
 
 def run(main: Callable[[], None]) -> None:

@@ -4,6 +4,7 @@ Override analysis keys with --config.KEY=VALUE, as in --config.analysis.alpha=0.
 """
 
 from latent_ood import cli, runtime
+from latent_ood.studies.schema import finalize
 from latent_ood.workdir import Workdir
 
 
@@ -13,11 +14,11 @@ def main() -> None:
     parser.add_argument("--out", type=cli.folder, help="where to write; by default the workdir's report is replaced")
     args, overrides = parser.parse_with_overrides()
     workdir = Workdir(args.workdir)
-    config = cli.final_config(workdir.read()[0], overrides)
+    config = finalize(workdir.read()[0], overrides)
     workdir.check(config)
 
     runtime.configure()
-    from latent_ood.studies.shift.run import evaluate
+    from latent_ood.studies.run import evaluate
 
     print(f"report: {evaluate(config, workdir, args.out or workdir.path)}")
 

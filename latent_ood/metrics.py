@@ -1,5 +1,6 @@
 """Figures of merit over arrays."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,29 @@ from latent_ood.kernels.rows import as_rows
 def mean_class_accuracy(predictions: np.ndarray, labels: np.ndarray) -> float:
     """The mean over the classes present in `labels`."""
     return float(np.mean([(predictions[labels == label] == label).mean() for label in np.unique(labels)]))
+
+
+def auroc(id_scores: np.ndarray, ood_scores: np.ndarray) -> float:
+    """The chance that an OOD score exceeds an in-distribution one, with ties counting half."""
+    ordered = np.sort(id_scores)
+    below = np.searchsorted(ordered, ood_scores, "left") + np.searchsorted(ordered, ood_scores, "right")
+    return float(below.mean() / (2 * len(ordered)))
+
+
+def roc_curve(id_scores: np.ndarray, ood_scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The shares of each set that are flagged, as the threshold falls through every score."""
+    limits = np.append(np.unique(np.concatenate([id_scores, ood_scores]))[::-1], -np.inf)
+    first, second = (1 - np.searchsorted(np.sort(x), limits, "right") / len(x) for x in (id_scores, ood_scores))
+    return first, second
+
+
+def bootstrap_interval(statistic: Callable[..., float], *samples: np.ndarray, resamples: int = 2000) -> np.ndarray:
+    """A 95% percentile interval. Each sample is redrawn along its last axis, so leading axes stay paired."""
+    rng = np.random.RandomState(0)
+    values = [
+        statistic(*(x[..., rng.randint(x.shape[-1], size=x.shape[-1])] for x in samples)) for _ in range(resamples)
+    ]
+    return np.quantile(values, [0.025, 0.975])
 
 
 def henze_penrose(first: Any, second: Any) -> float:

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from latent_ood import cli, runtime
 from latent_ood.settings import load_config
+from latent_ood.studies.schema import finalize
 
 
 def noise_levels(text: str) -> list[float]:
@@ -29,7 +30,9 @@ def main() -> None:
     args, overrides = parser.parse_with_overrides()
     if "train.noise_sigma" in overrides:
         parser.error("the search sets train.noise_sigma itself; give the levels as --sigmas")
-    config = cli.final_config(load_config(args.config), overrides)
+    config = finalize(load_config(args.config), overrides)
+    if config.study != "shift":
+        parser.error("only a shift study has a noise level")
 
     runtime.configure()
     from latent_ood.studies.shift.sigma import search

@@ -98,9 +98,13 @@ def check(config: ConfigDict, schema: Mapping[str, tuple[type, Rule]]) -> None:
         element = kind.__args__[0] if many else kind  # type: ignore[attr-defined]
         items = flat[key] if isinstance(flat[key], tuple) else (flat[key],)
         allowed = (int, float) if element is float else (element,)
-        if many != isinstance(flat[key], tuple) or not items or any(type(i) not in allowed for i in items):
-            shape = f"a non-empty tuple of {element.__name__}" if many else f"of type {element.__name__}"
+        if many != isinstance(flat[key], tuple) or any(type(i) not in allowed for i in items):
+            shape = f"a tuple of {element.__name__}" if many else f"of type {element.__name__}"
             raise InputError(f"{key} must be {shape}, not {flat[key]!r}")
+        if len(set(items)) < len(items):
+            raise InputError(f"{key} repeats a value: {items}")
+        if not items and test is not ANYTHING[0]:
+            raise InputError(f"{key} must not be empty")
         if not all((element is not float or math.isfinite(item)) and test(item) for item in items):
             raise InputError(f"{key} must be {wanted}, not {flat[key]!r}")
 

@@ -5,6 +5,7 @@ Override any config key with --config.KEY=VALUE, as in --config.num_seeds=4.
 
 from latent_ood import cli, runtime
 from latent_ood.settings import load_config
+from latent_ood.studies.schema import finalize
 from latent_ood.workdir import Workdir
 
 
@@ -13,11 +14,11 @@ def main() -> None:
     parser.add_config()
     parser.add_argument("--workdir", required=True, type=cli.folder, help="a new folder, or this run's to resume")
     args, overrides = parser.parse_with_overrides()
-    config, workdir = cli.final_config(load_config(args.config), overrides), Workdir(args.workdir)
+    config, workdir = finalize(load_config(args.config), overrides), Workdir(args.workdir)
     workdir.check(config)
 
     runtime.configure()
-    from latent_ood.studies.shift.run import train
+    from latent_ood.studies.run import train
 
     print(f"report: {train(config, workdir)}")
 

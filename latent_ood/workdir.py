@@ -17,7 +17,7 @@ from latent_ood.settings import flatten, with_values
 FORMAT_VERSION = 1
 
 # Keys that may differ between commands on one workdir. All others shape training.
-_FREE_KEYS = ("num_seeds", "data.root", "run.", "optional.", "analysis.")
+_FREE_KEYS = ("num_seeds", "methods", "data.root", "data.unknown", "run.", "optional.", "analysis.")
 
 
 def training_keys(config: ConfigDict) -> dict[str, Any]:
@@ -39,11 +39,16 @@ def require_ours(folder: Path, marker: str) -> None:
 class Workdir:
     path: Path
 
-    def checkpoints(self, seed: int) -> Path:
-        return self.path / "checkpoints" / f"seed_{seed}"
+    def checkpoints(self, seed: int, network: str = "") -> Path:
+        """`network` names one of several that a study trains for each seed."""
+        return self.path / "checkpoints" / network / f"seed_{seed}"
 
-    def logs(self, seed: int) -> Path:
-        return self.path / "tensorboard" / f"seed_{seed}"
+    def logs(self, seed: int, network: str = "") -> Path:
+        return self.path / "tensorboard" / network / f"seed_{seed}"
+
+    @property
+    def pretrained(self) -> Path:
+        return self.path / "pretrained.safetensors"
 
     def cache(self, seed: int) -> Path:
         return self.path / "cache" / f"seed_{seed}"

@@ -70,7 +70,7 @@ def keras_peer(steps: int, jit_compile: bool) -> Epoch:
     def add_noise(x: tf.Tensor, *rest: tf.Tensor) -> tuple[tf.Tensor, ...]:
         return tf.clip_by_value(x + tf.random.normal(tf.shape(x), stddev=SIGMA), -1, 1), *rest
 
-    data = tf.data.Dataset.from_tensor_slices(tuple(random_examples(steps * BATCH)))
+    data = tf.data.Dataset.from_tensor_slices(tuple(random_examples(steps * BATCH)[:3]))
     data = data.shuffle(steps * BATCH).batch(BATCH, drop_remainder=True).map(add_noise).prefetch(2)
 
     def epoch() -> int:

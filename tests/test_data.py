@@ -6,10 +6,10 @@ from PIL import Image
 from trees import write_coil, write_image, write_mstar, write_phoenix, write_sample
 
 from latent_ood.data import mstar, phoenix, sample
-from latent_ood.data.chips import balanced_copies, stratified_split
 from latent_ood.data.coil import load_coil
 from latent_ood.data.images import read_grey
-from latent_ood.data.sar import Preprocessing, match_clutter, rayleigh_noise, vehicle_labels
+from latent_ood.data.labelled import balanced_copies, stratified_split
+from latent_ood.data.sar import ChipPreprocessing, match_clutter, rayleigh_noise, vehicle_labels
 from latent_ood.data.synthetic import magnitude_chip, synthetic_chips
 
 MAGNITUDE = np.random.default_rng(0).rayleigh(size=(20, 24))
@@ -17,15 +17,15 @@ MAGNITUDE = np.random.default_rng(0).rayleigh(size=(20, 24))
 
 def test_qpm_crop_and_scale():
     pixels = np.pad([[0.0, 1.0], [4.0, 16.0]], ((1, 1), (2, 3)), constant_values=99)
-    np.testing.assert_allclose(Preprocessing(2, "magnitude")(pixels, "x"), [[-1, -0.5], [0, 1]])
-    np.testing.assert_allclose(Preprocessing(2, "qpm", transpose=True)(pixels, "x"), [[-1, -0.5], [-0.875, 1]])
+    np.testing.assert_allclose(ChipPreprocessing(2, "magnitude")(pixels, "x"), [[-1, -0.5], [0, 1]])
+    np.testing.assert_allclose(ChipPreprocessing(2, "qpm", transpose=True)(pixels, "x"), [[-1, -0.5], [-0.875, 1]])
     decibels = 1 + 20 * np.log10(MAGNITUDE) / 64
     np.testing.assert_allclose(
-        Preprocessing(8, "decibel")(decibels, "x"), Preprocessing(8, "magnitude")(MAGNITUDE, "x")
+        ChipPreprocessing(8, "decibel")(decibels, "x"), ChipPreprocessing(8, "magnitude")(MAGNITUDE, "x")
     )
-    assert (Preprocessing(2, "qpm")(np.ones((2, 2)), "x") == -1).all()
+    assert (ChipPreprocessing(2, "qpm")(np.ones((2, 2)), "x") == -1).all()
     with pytest.raises(ValueError, match=r"tiny\.png is 4x7"):
-        Preprocessing(8, "qpm")(pixels, "tiny.png")
+        ChipPreprocessing(8, "qpm")(pixels, "tiny.png")
 
 
 def test_sample_names_give_the_angles():

@@ -1,7 +1,7 @@
 import pytest
 
-from latent_ood.cli import final_config
 from latent_ood.settings import config_names, load_config
+from latent_ood.studies.schema import finalize
 
 
 def test_sample_is_the_papers_recipe():
@@ -13,12 +13,12 @@ def test_sample_is_the_papers_recipe():
 
 @pytest.mark.parametrize("name", config_names())
 def test_shipped_configs_are_valid(name):
-    assert final_config(load_config(name), {"num_seeds": "7"}).num_seeds == 7
+    assert finalize(load_config(name + ":1" * name.startswith("ucm")), {"num_seeds": "7"}).num_seeds == 7
 
 
 @pytest.mark.parametrize("text", ["1,5", "(1, 5)", "[1,5,]"])
 def test_tuples_as_people_type_them(text):
-    assert final_config(load_config("demo"), {"analysis.k": text}).analysis.k == (1, 5)
+    assert finalize(load_config("demo"), {"analysis.k": text}).analysis.k == (1, 5)
 
 
 @pytest.mark.parametrize(
@@ -34,14 +34,14 @@ def test_tuples_as_people_type_them(text):
         ("train.max_shift", "16", "below half"),
         ("analysis.alpha", "1", "between 0 and 1"),
         ("analysis.k", "(1,x)", "whole number"),
-        ("analysis.k", "()", "non-empty"),
+        ("analysis.k", "()", "not be empty"),
         ("analysis.k", "1,1", "repeats"),
         ("data.size", "30", "multiple of 8"),
     ],
 )
 def test_bad_overrides_name_the_key(key, value, message):
     with pytest.raises(ValueError, match=message) as caught:
-        final_config(load_config("demo"), {key: value})
+        finalize(load_config("demo"), {key: value})
     assert key in str(caught.value)
 
 

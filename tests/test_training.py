@@ -69,7 +69,7 @@ def test_a_checkpoint_of_another_network_is_refused(four_seeds):
 def test_loss_is_weighted_cross_entropy_plus_l2_on_convolutions():
     variables = initial_state(RECIPE, 0, EXAMPLES).variables
     params = variables["params"]
-    loss, (logits, _) = jax.jit(partial(batch_loss, replace(RECIPE, l2=0.01)))(params, variables, EXAMPLES)
+    loss, (logits, _) = jax.jit(partial(batch_loss, replace(RECIPE, l2=0.01)))(params, variables, EXAMPLES, 0.0)
     losses = -special.log_softmax(np.asarray(logits, float), 1)[np.arange(16), LABELS]
     layers = [
         params["stem"],

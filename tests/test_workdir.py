@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 from trees import TINY, flags, write_image, write_mstar, write_phoenix
 
-from latent_ood.cli import final_config
 from latent_ood.settings import load_config
+from latent_ood.studies.schema import finalize
 from latent_ood.studies.shift.sets import load_data
 from latent_ood.workdir import Workdir
 
@@ -39,7 +39,7 @@ def contents(folder):
 
 
 def test_the_four_parts_share_no_chip(overrides):
-    data = load_data(final_config(load_config("mstar"), overrides))
+    data = load_data(finalize(load_config("mstar"), overrides))
     parts = [set(each.ids) for each in (data.train, data.validation, data.calibration["conformal"], data.tests[0])]
     assert [len(part) for part in parts] == [108, 18, 27, 27]
     assert len(set.union(*parts)) == 180
@@ -50,7 +50,7 @@ def test_raw_chips_can_stand_in_for_image_folders(tmp_path, overrides):
     for index, chip in enumerate(np.random.default_rng(0).rayleigh(size=(60, 16, 16))):
         vehicle, depression = ["t72_tank", "d7_bulldozer"][index % 2], [17.1, 16.9, 15.0][index % 3]
         write_phoenix(tmp_path / f"raw/HB{index}.0", chip, vehicle, 6.0 * index, depression)
-    data = load_data(final_config(load_config("mstar"), overrides | {"data.root": str(tmp_path / "raw")}))
+    data = load_data(finalize(load_config("mstar"), overrides | {"data.root": str(tmp_path / "raw")}))
     assert (data.classes, len(data.train.ids)) == (("d7", "t72"), 24)
 
 

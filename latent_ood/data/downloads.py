@@ -62,6 +62,10 @@ SOURCES: dict[str, Archive | Repository] = {
     "sample": Repository(_SAMPLE, _SAMPLE_COMMIT, ("png_images/qpm",)),
     "sample_decibel": Repository(_SAMPLE, _SAMPLE_COMMIT, ("png_images/decibel",)),
     "sample_mat": Repository(_SAMPLE, _SAMPLE_COMMIT, ("mat_files",)),
+    "ucmerced": Archive(
+        "http://weegee.vision.ucmerced.edu/datasets/UCMerced_LandUse.zip",
+        "06c539ef28703a58fb07bd2837991ac7c48b813b00bb12ac197efd813a18daeb",
+    ),
     "coil100": Archive(
         "http://www.cs.columbia.edu/CAVE/databases/SLAM_coil-20_coil-100/coil-100/coil-100.zip",
         "fcb4b8b01c0778f416d8d7a09f45082c4f7075cc74743dcddd5c44307bd4afe7",

@@ -4,17 +4,17 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from latent_ood.data import phoenix
-from latent_ood.data.chips import Chips
 from latent_ood.data.images import image_files, read_all, read_grey, visible_files
-from latent_ood.data.sar import Preprocessing, vehicle_name
+from latent_ood.data.labelled import LabelledImages
+from latent_ood.data.sar import ChipPreprocessing, vehicle_name
 from latent_ood.errors import InputError
 
 
-def preprocessing(size: int) -> Preprocessing:
-    return Preprocessing(size, "magnitude", transpose=True)
+def preprocessing(size: int) -> ChipPreprocessing:
+    return ChipPreprocessing(size, "magnitude", transpose=True)
 
 
-def load_image_folders(folder: Path, size: int) -> Chips:
+def load_image_folders(folder: Path, size: int) -> LabelledImages:
     """Reads `folder/<class>/*`, whose pixels are linear magnitudes."""
     paths = image_files(folder)
     if not paths:
@@ -22,7 +22,7 @@ def load_image_folders(folder: Path, size: int) -> Chips:
     if loose := [path for path in paths if path.parent == folder]:
         raise InputError(f"{loose[0]} is not inside a class folder")
     prepare = preprocessing(size)
-    return Chips.of(
+    return LabelledImages.of(
         read_all(lambda path: prepare(read_grey(path), path), paths),
         names=[path.relative_to(folder).parts[0] for path in paths],
         ids=[path.relative_to(folder.parent).as_posix() for path in paths],
@@ -39,7 +39,7 @@ def load_phoenix(
     vehicles: Iterable[str],
     elevation: tuple[float, float],
     azimuth: tuple[float, float] = (0.0, 360.0),
-) -> Chips:
+) -> LabelledImages:
     """Reads the raw chips anywhere under `folder` that show one of `vehicles` within the angles."""
     wanted = {vehicle_name(name) for name in vehicles}
     headers = {
@@ -56,7 +56,7 @@ def load_phoenix(
             f"{elevation[1]}° elevation and {azimuth[0]}° to {azimuth[1]}° azimuth"
         )
     prepare = preprocessing(size)
-    return Chips.of(
+    return LabelledImages.of(
         read_all(lambda path: prepare(phoenix.read_magnitude(path, headers[path]), path), list(headers)),
         names=[vehicle_name(header.vehicle) for header in headers.values()],
         ids=[path.relative_to(folder).as_posix() for path in headers],

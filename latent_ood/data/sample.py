@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latent_ood.data.chips import Chips
 from latent_ood.data.images import read_all, read_grey, visible_files
-from latent_ood.data.sar import Preprocessing
+from latent_ood.data.labelled import LabelledImages
+from latent_ood.data.sar import ChipPreprocessing
 from latent_ood.errors import InputError
 
 FOLDERS = {"qpm": "png_images/qpm", "mat": "mat_files", "decibel": "png_images/decibel"}
@@ -31,11 +31,11 @@ def parse_name(path: Path) -> ChipName:
     return ChipName(vehicle.lower(), float(elevation), float(f"{degrees}.{hundredths}"))
 
 
-def preprocessing(form: str, size: int) -> Preprocessing:
-    return Preprocessing(size, "magnitude" if form == "mat" else form)
+def preprocessing(form: str, size: int) -> ChipPreprocessing:
+    return ChipPreprocessing(size, "magnitude" if form == "mat" else form)
 
 
-def load_sample(folder: Path, form: str, size: int) -> Chips:
+def load_sample(folder: Path, form: str, size: int) -> LabelledImages:
     """Reads a `real` or `synth` folder whose files have the `form` "qpm", "decibel" or "mat"."""
     suffix = ".mat" if form == "mat" else ".png"
     paths = [path for path in visible_files(folder) if path.suffix.lower() == suffix]
@@ -43,7 +43,7 @@ def load_sample(folder: Path, form: str, size: int) -> Chips:
         raise InputError(f"{folder} holds no {suffix} files")
     parsed = [parse_name(path) for path in paths]
     prepare, read = preprocessing(form, size), _read_magnitude if form == "mat" else read_grey
-    return Chips.of(
+    return LabelledImages.of(
         read_all(lambda path: prepare(read(path), path), paths),
         names=[name.vehicle for name in parsed],
         ids=[path.stem for path in paths],

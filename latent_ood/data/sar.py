@@ -14,12 +14,13 @@ from latent_ood.errors import InputError
 _DECIBEL_RANGE = 64.0
 
 
-class Preprocessing(NamedTuple):
-    """How stored pixels become a network's input. It is saved with every trained model."""
+class ChipPreprocessing(NamedTuple):
+    """How a stored chip becomes a network's input."""
 
     size: int
     rendering: str  # what the pixels hold: "magnitude", "qpm" or "decibel"
     transpose: bool = False  # turns MSTAR (shadows up) to SAMPLE's orientation (shadows left)
+    channels: int = 1
 
     def __call__(self, pixels: np.ndarray, source: Path | str) -> np.ndarray:
         """QPM, the central crop, and its range stretched to [-1, 1]. `source` names it in errors."""
@@ -52,7 +53,7 @@ def match_clutter(chips: np.ndarray, like: np.ndarray) -> np.ndarray:
 
 
 def rayleigh_noise(count: int, size: int, rng: np.random.RandomState) -> np.ndarray:
-    prepare = Preprocessing(size, "magnitude")
+    prepare = ChipPreprocessing(size, "magnitude")
     return stack_images(prepare(rng.rayleigh(size=(size, size)), "noise") for _ in range(count))
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latent_ood.data.chips import Chips
 from latent_ood.data.images import stack_images
-from latent_ood.data.sar import Preprocessing
+from latent_ood.data.labelled import LabelledImages
+from latent_ood.data.sar import ChipPreprocessing
 
 _SCATTERERS = 9
 
@@ -60,7 +60,7 @@ def magnitude_chip(
 
 def synthetic_chips(
     vehicles: int, per_elevation: int, elevations: Sequence[int], domain: str, size: int, seed: int
-) -> Chips:
+) -> LabelledImages:
     """Chips at azimuths from 10° to 80°. Both domains take the same poses, in the same order."""
     poses = [
         (vehicle, 10 + 70 * ((step + 0.37 * elevation) % per_elevation) / per_elevation, elevation)
@@ -69,8 +69,8 @@ def synthetic_chips(
         for step in range(per_elevation)
     ]
     rng = np.random.RandomState([seed, list(DOMAINS).index(domain), *elevations])
-    prepare = Preprocessing(size, "magnitude")
-    return Chips.of(
+    prepare = ChipPreprocessing(size, "magnitude")
+    return LabelledImages.of(
         stack_images(prepare(magnitude_chip(*pose, domain, size, rng), "chip") for pose in poses),
         names=[f"synthetic{vehicle}" for vehicle, _, _ in poses],
         ids=[f"{domain}_{vehicle}_{elevation}_{azimuth:.2f}" for vehicle, azimuth, elevation in poses],

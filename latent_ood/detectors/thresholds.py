@@ -27,26 +27,32 @@ def algorithm1_threshold(leave_one_out_scores: np.ndarray, alpha: float) -> floa
     return float(np.sort(leave_one_out_scores)[rank - 1])
 
 
-def require_calibration_size(count: int, alpha: float) -> None:
-    needed = math.ceil(1 / _as_written(alpha)) - 1
-    if count < needed:
-        raise InputError(f"alpha={alpha} needs at least {needed} independent calibration items, not {count}")
+def calibration_size(alpha: float) -> int:
+    """The fewest independent items with which a p-value can reach α."""
+    return math.ceil(1 / _as_written(alpha)) - 1
+
+
+def conformal_p_values(scores: np.ndarray, calibration: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
+    """(1 + the weight of held-out scores at or above each score) / (G + 1), for G groups.
+
+    Rows of one group, such as noisy copies of a chip, share one unit of weight.
+    """
+    _, group, sizes = np.unique(
+        np.arange(len(calibration)) if groups is None else groups, return_inverse=True, return_counts=True
+    )
+    descending = np.argsort(-calibration)
+    weights = np.cumsum([0, *1 / sizes[group[descending]]]).round(8)  # sums of thirds must come out whole
+    return (1 + weights[np.searchsorted(-calibration[descending], -scores, side="right")]) / (len(sizes) + 1)
 
 
 def conformal_threshold(scores: np.ndarray, alpha: float, groups: np.ndarray | None = None) -> float:
-    """A threshold that flags new data like the held-out `scores` at an expected rate of at most α.
-
-    Rows of one group, such as noisy copies of a chip, share one unit of weight. With G groups, a score's p-value
-    is (1 + the weight of calibration scores at or above it) / (G + 1), and it is flagged when that is at most α.
-    """
-    _, group, sizes = np.unique(
-        np.arange(len(scores)) if groups is None else groups, return_inverse=True, return_counts=True
-    )
-    require_calibration_size(len(sizes), alpha)
-    descending = np.argsort(scores)[::-1]
-    weight_at_or_above = np.cumsum(1 / sizes[group[descending]])
-    allowed = float(_as_written(alpha) * (len(sizes) + 1) - 1) + 1e-9  # sums of thirds must count as whole
-    return float(scores[descending[np.searchsorted(weight_at_or_above, allowed, side="right")]])
+    """The largest score whose p-value exceeds α. At most α of new data like `scores` is above it, in expectation."""
+    count = len(scores if groups is None else np.unique(groups))
+    if count < calibration_size(alpha):
+        raise InputError(
+            f"alpha={alpha} needs at least {calibration_size(alpha)} independent calibration items, not {count}"
+        )
+    return float(scores[conformal_p_values(scores, scores, groups) > alpha].max())
 
 
 def cross_fitted_thresholds(

@@ -61,18 +61,23 @@ def kth_neighbor_distance(
     queries = reference if leave_out else as_rows(queries, "queries")
     if queries.shape[1] != reference.shape[1]:
         raise InputError(f"queries are {queries.shape[1]} wide, but the reference is {reference.shape[1]} wide")
-    ranks = np.atleast_1d(np.array(k, object)).tolist()
-    if not ranks or not all(map(_is_count, ranks)):
-        raise InputError(f"k must be a whole number from 1, or a sequence of them, not {k!r}")
-    if max(ranks) > len(reference) - leave_out:
-        available = f"{max(len(reference) - 1, 0)} other rows" if leave_out else f"{len(reference)} rows"
-        raise InputError(f"k={max(ranks)} is more than the {available} in the reference")
+    ranks = checked_ranks(k, len(reference), leave_out)
     if not _is_count(block_size):
         raise InputError(f"block_size must be a whole number from 1, not {block_size!r}")
 
     # A row is exactly 0 from itself, so the k-th of the others is the (k + 1)-th of all.
-    distances = _distances(queries, reference, tuple(int(rank) + leave_out for rank in ranks), int(block_size))
+    distances = _distances(queries, reference, tuple(rank + leave_out for rank in ranks), int(block_size))
     return distances if np.ndim(k) else distances[:, 0]
+
+
+def checked_ranks(k: Any, count: int, leave_out: bool = False) -> list[int]:
+    ranks = np.atleast_1d(np.array(k, object)).tolist()
+    if not ranks or not all(map(_is_count, ranks)):
+        raise InputError(f"k must be a whole number from 1, not {k!r}")
+    if max(ranks) > count - leave_out:
+        available = f"{max(count - 1, 0)} other rows" if leave_out else f"{count} rows"
+        raise InputError(f"k={max(ranks)} is more than the {available} in the reference")
+    return [int(rank) for rank in ranks]
 
 
 def _is_count(value: Any) -> bool:

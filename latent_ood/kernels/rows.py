@@ -1,5 +1,6 @@
 """Checking and scaling matrices whose rows are points."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -27,3 +28,14 @@ def unit_rows(rows: np.ndarray) -> np.ndarray:
     """Rows scaled to length 1. A zero row stays zero, which puts it at distance 1 from every other."""
     lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))[:, None]
     return (rows / np.where(lengths > 0, lengths, 1)).astype(rows.dtype)
+
+
+def map_blocks(function: Callable[[np.ndarray], Any], rows: np.ndarray, block_size: int = 1024) -> np.ndarray:
+    """Applies a jitted function of rows to float32 blocks of few distinct shapes, so that it seldom compiles."""
+    size = min(block_size, max(8, 1 << (len(rows) - 1).bit_length()))
+    results = []
+    for start in range(0, max(len(rows), 1), size):
+        block = np.zeros((size, rows.shape[1]), np.float32)
+        block[: len(rows) - start] = rows[start : start + size]
+        results.append(function(block))
+    return np.concatenate(results)[: len(rows)]

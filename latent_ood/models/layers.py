@@ -29,7 +29,7 @@ def he_normal(key: Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> A
 
 
 class Conv(nn.Module):
-    """A convolution with a bias and He-normal weights, then BatchNorm unless `normalize` is off.
+    """A convolution with He-normal weights, then BatchNorm unless `normalize` is off.
 
     In training, `batch_stats` receives this batch's own statistics; the trainer averages them.
     """
@@ -39,23 +39,25 @@ class Conv(nn.Module):
     stride: int = 1
     normalize: bool = True
     epsilon: float = 1e-3
+    use_bias: bool = True
+    centered: bool = False  # PyTorch's padding, which differs from Keras' at stride 2
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
         shape = (self.channels,)
         kernel = self.param("kernel", he_normal, (self.size, self.size, x.shape[-1], *shape))
-        bias = self.param("bias", nn.initializers.zeros, shape)
-        if self.normalize:
-            scale = self.param("scale", nn.initializers.ones, shape)
-            offset = self.param("offset", nn.initializers.zeros, shape)
-            mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
-            variance = self.variable("batch_stats", "variance", jnp.ones, shape)
-            if train:
-                # Normalising cancels the bias, so it need only move the recorded mean.
-                y = convolve(x, kernel.astype(x.dtype), self.stride)
-                y, batch_mean, variance.value = batch_norm(y, scale, offset, self.epsilon)
-                mean.value = batch_mean + bias
-                return y
-            gain = scale * lax.rsqrt(variance.value + self.epsilon)
-            kernel, bias = kernel * gain, (bias - mean.value) * gain + offset
-        return convolve(x, kernel.astype(x.dtype), self.stride) + bias.astype(x.dtype)
+        bias = self.param("bias", nn.initializers.zeros, shape) if self.use_bias else jnp.zeros(shape)
+        y = convolve(x, kernel.astype(x.dtype), self.stride, self.centered)
+        if not self.normalize:
+            return y + bias.astype(y.dtype)
+        scale = self.param("scale", nn.initializers.ones, shape)
+        offset = self.param("offset", nn.initializers.zeros, shape)
+        mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
+        variance = self.variable("batch_stats", "variance", jnp.ones, shape)
+        if train:
+            # Normalising cancels the bias, so it need only move the recorded mean.
+            y, batch_mean, variance.value = batch_norm(y, scale, offset, self.epsilon)
+            mean.value = batch_mean + bias
+            return y
+        gain = scale * lax.rsqrt(variance.value + self.epsilon)
+        return (y.astype(jnp.float32) * gain + ((bias - mean.value) * gain + offset)).astype(y.dtype)

@@ -5,7 +5,8 @@ from flax import linen as nn
 from jax import Array
 from jaxtyping import Float
 
-from latent_ood.models.layers import Conv, Outputs, he_normal, spatial_mean
+from latent_ood.models.heads import apply_head, keeps_last_relu
+from latent_ood.models.layers import Conv, Outputs, spatial_mean
 
 
 class BasicBlock(nn.Module):
@@ -18,7 +19,7 @@ class BasicBlock(nn.Module):
         y = Conv(self.channels, name="conv2")(y, train)
         if self.stride > 1:
             x = Conv(self.channels, size=1, stride=self.stride, normalize=False, name="shortcut")(x, train)
-        return nn.relu(x + y)
+        return x + y
 
 
 class ResNet20(nn.Module):
@@ -28,6 +29,7 @@ class ResNet20(nn.Module):
     width: int = 16
     blocks: int = 3
     dtype: str = "float32"  # of activations; weights stay float32
+    head: str = "linear"
 
     @nn.compact
     def __call__(self, images: Float[Array, "n h w c"], train: bool = False) -> Outputs:
@@ -37,10 +39,10 @@ class ResNet20(nn.Module):
             for block in range(self.blocks):
                 stride = 2 if stage > 0 and block == 0 else 1
                 x = BasicBlock(self.width << stage, stride, name=f"stage{stage + 1}_{block}")(x, train)
+                x = nn.relu(x) if keeps_last_relu(self.head) or (stage, block) != (2, self.blocks - 1) else x
             layers[f"stage{stage + 1}"] = spatial_mean(x)
         # Not a global pool: at 64 pixels, the 8x8 window leaves 2x2 cells of 64 channels.
         count, height, width, channels = x.shape
         cells = x.reshape(count, 2, height // 2, 2, width // 2, channels).mean((2, 4), dtype=jnp.float32)
         features = cells.reshape(count, -1)
-        head = nn.Dense(self.num_classes, kernel_init=he_normal, name="head")
-        return Outputs(features, head(features), layers)
+        return Outputs(features, apply_head(self.head, self.num_classes, features), layers)

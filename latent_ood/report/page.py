@@ -1,8 +1,9 @@
 """A self-contained HTML report, with each table also as LaTeX and each figure as files."""
 
 import base64
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -42,6 +43,17 @@ class Picture(NamedTuple):
     title: str
     caption: str
     figure: "Figure"
+
+
+def cell(value: float | None, form: str) -> str:
+    return "–" if value is None or math.isnan(value) else format(value, form)
+
+
+def frame(rows: Mapping[Any, Mapping[Any, str]]) -> pd.DataFrame:
+    """Cells by row and column, in the order given. Tuples as keys make nested headings."""
+    columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+    cells = [[row.get(column, "–") for column in columns] for row in rows.values()]
+    return pd.DataFrame(cells, pd.Index(list(rows)), pd.Index(columns))
 
 
 def _latex_text(text: Any) -> str:

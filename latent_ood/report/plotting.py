@@ -25,6 +25,10 @@ def grid(rows: int, columns: int, width: float, height: float) -> tuple["Figure"
 
 def save(figure: "Figure", stem: Path) -> bytes:
     """Writes a PNG and a PDF, and returns the PNG."""
+    from matplotlib.text import Text
+
+    for text in figure.findobj(Text):
+        text.set_parse_math(False)  # a dollar sign in a class or file name is just that
     for suffix in (".pdf", ".png"):
         with replacing(stem.with_suffix(suffix)) as partial:
             figure.savefig(partial, dpi=130)

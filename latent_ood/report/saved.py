@@ -4,7 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+
+from latent_ood.settings import flatten
 
 
 class Saved:
@@ -21,6 +24,17 @@ class Saved:
         for column, wanted in columns.items():
             rows = rows[rows[column] == wanted]
         return rows.set_index("seed").value
+
+    def arrays(self, name: str) -> dict[str, np.ndarray]:
+        with np.load(self.folder / f"{name}.npz") as stored:
+            return dict(stored)
+
+    def facts(self) -> dict[str, Any]:
+        """Settings and versions. Reports get passed on, so local paths stay out."""
+        settings = {
+            key: x for key, x in flatten(self.config).items() if not (isinstance(x, str) and Path(x).is_absolute())
+        }
+        return settings | self.summary["environment"] | {"training data SHA-256": self.summary["fingerprint"]}
 
     def title(self, dataset: str) -> str:
         return self.summary["sets"][dataset]["title"]

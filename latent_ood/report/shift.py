@@ -6,7 +6,6 @@ from latent_ood.report import shift_figures as figures
 from latent_ood.report import shift_tables as tables
 from latent_ood.report.page import write_page
 from latent_ood.report.saved import Saved
-from latent_ood.settings import flatten
 
 _DATA = {
     "sample": ("SAMPLE", ""),
@@ -39,8 +38,6 @@ def write_report(folder: Path) -> Path:
         f"at σ = {config['train']['noise_sigma']:g}. After Rainey et al., “Latent space analysis and generalization to "
         "out-of-distribution data” (50 seeds of a ResNet-20, 500 epochs at σ = 1.2)."
     )
-    # Reports get passed on, so local paths stay out.
-    settings = {key: value for key, value in flatten(config).items() if not key.startswith(("data.root", "optional."))}
     return write_page(
         folder,
         [part(saved) for part in _PARTS],
@@ -48,5 +45,5 @@ def write_report(folder: Path) -> Path:
         subtitle=subtitle,
         banner=banner,
         notes=saved.summary["notes"],
-        facts=settings | saved.summary["environment"] | {"training data SHA-256": saved.summary["fingerprint"]},
+        facts=saved.facts(),
     )

@@ -11,11 +11,6 @@ from latent_ood.report.page import Picture
 from latent_ood.report.saved import Saved
 
 
-def _examples(saved: Saved) -> dict[str, np.ndarray]:
-    with np.load(saved.folder / "examples.npz") as stored:
-        return dict(stored)
-
-
 def _show_row(axis: Any, images: np.ndarray) -> None:
     """Side by side in one image, which draws far faster than an axis each."""
     strip = np.hstack([np.pad(image[..., 0], ((0, 0), (1, 1)), constant_values=1) for image in images])
@@ -24,7 +19,7 @@ def _show_row(axis: Any, images: np.ndarray) -> None:
 
 
 def datasets(saved: Saved) -> Picture:
-    examples = _examples(saved)
+    examples = saved.arrays("examples")
     names = [name for name in saved.summary["tests"] if name in examples]
     figure, axes = plotting.grid(len(names), 1, 9.5, 0.88 * len(names))
     for [axis], name in zip(axes, names, strict=True):
@@ -34,7 +29,7 @@ def datasets(saved: Saved) -> Picture:
 
 
 def augmentation(saved: Saved) -> Picture:
-    rows, sigma = _examples(saved)["augmentation"], saved.config["train"]["noise_sigma"]
+    rows, sigma = saved.arrays("examples")["augmentation"], saved.config["train"]["noise_sigma"]
     count, size = rows.shape[1:3]
     figure, axes = plotting.grid(len(rows), 1, 1.25 * count + 0.3, 1.3 * len(rows) + 0.5)
     for [axis], images in zip(axes, rows, strict=True):

@@ -1,29 +1,16 @@
 """The shift study's tables. On SAMPLE, the paper's figures stand in columns of their own."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
 from latent_ood.report import shift_paper as paper
-from latent_ood.report.page import Table
+from latent_ood.report.page import Table, cell, frame
 from latent_ood.report.saved import Saved
 
 RULES = {"algorithm1": "Algorithm 1", "conformal": "Conformal, noisy", "conformal_clean": "Conformal, clean"}
 _PAPER = "The paper's"
-
-
-def _text(value: float | None, form: str) -> str:
-    return "–" if value is None or math.isnan(value) else format(value, form)
-
-
-def _frame(rows: Mapping[Any, Mapping[Any, str]]) -> pd.DataFrame:
-    return pd.DataFrame(list(rows.values()), index=pd.Index(list(rows))).fillna("–").pipe(_with_column_levels)
-
-
-def _with_column_levels(frame: pd.DataFrame) -> pd.DataFrame:
-    return frame.set_axis(pd.Index(list(frame.columns)), axis=1)
 
 
 def _on_sample(saved: Saved) -> bool:
@@ -50,7 +37,7 @@ def instances(saved: Saved) -> Table:
         for letter, seed in saved.summary["instances"].items()
     }
     caption = f"The lowest, middle and highest seeds by mean class accuracy on {saved.title('validation')}."
-    return Table("instances", "Instances", caption, _frame(rows))
+    return Table("instances", "Instances", caption, frame(rows))
 
 
 def outlier_rates(saved: Saved) -> Table:
@@ -74,7 +61,7 @@ def outlier_rates(saved: Saved) -> Table:
         f"The conformal thresholds come from held-out chips ({noisy}; {clean}), and flag at most α of chips "
         f"like those, on average.{_paper_note(saved, ', under Algorithm 1 at α = 0.01')}"
     )
-    return Table("table1", "Table 1. Deep kNN outliers", caption, _frame(rows))
+    return Table("table1", "Table 1. Deep kNN outliers", caption, frame(rows))
 
 
 def inliers_and_outliers(saved: Saved) -> Table:
@@ -90,7 +77,7 @@ def inliers_and_outliers(saved: Saved) -> Table:
         for letter, seed in saved.summary["instances"].items():
             cells = {("Ours", "correct"): f"{saved.values('accuracy', name)[seed]:.1%}"}
             for metric, (heading, form) in columns.items():
-                cells["Ours", heading] = _text(
+                cells["Ours", heading] = cell(
                     saved.values(metric, name, k=k, threshold_rule="algorithm1").get(seed), form
                 )
             theirs = [x / 100 if isinstance(x, float) else x for x in paper.CORRECT.get(name, {}).get(letter, ())]
@@ -99,7 +86,7 @@ def inliers_and_outliers(saved: Saved) -> Table:
     caption = (
         f"Images classified correctly, under Algorithm 1 at k = {k}.{_paper_note(saved, ', at k = 1 and α = 0.01')}"
     )
-    return Table("table2", "Table 2. Accuracy of inliers and outliers", caption, _frame(rows))
+    return Table("table2", "Table 2. Accuracy of inliers and outliers", caption, frame(rows))
 
 
 def _spread(values: pd.Series) -> dict[Any, str]:
@@ -113,16 +100,14 @@ def accuracies(saved: Saved) -> Table:
         for name in ["reference", *saved.labelled_tests]
     }
     caption = f"Over all seeds. Each seed's figure is its mean over the classes present.{_paper_note(saved)}"
-    return Table("table3", "Table 3. Mean class accuracy", caption, _frame(rows))
+    return Table("table3", "Table 3. Mean class accuracy", caption, frame(rows))
 
 
 def correlations(saved: Saved) -> Table:
     rows = {}
     for name in saved.labelled_tests:
         cells = {
-            (f"k={k}", part): _text(
-                saved.values(f"pearson_{part}", name, k=k, threshold_rule="algorithm1").max(), ".2f"
-            )
+            (f"k={k}", part): cell(saved.values(f"pearson_{part}", name, k=k, threshold_rule="algorithm1").max(), ".2f")
             for k in saved.config["analysis"]["k"]
             for part in "rp"
         }
@@ -134,7 +119,7 @@ def correlations(saved: Saved) -> Table:
         "of inliers under Algorithm 1, with its two-sided p-value. A dash means fewer than three seeds, or a figure "
         f"that is the same for all.{_paper_note(saved, ', over 50 seeds')}"
     )
-    return Table("table4", "Table 4. Do inliers predict accuracy?", caption, _frame(rows))
+    return Table("table4", "Table 4. Do inliers predict accuracy?", caption, frame(rows))
 
 
 def divergences(saved: Saved) -> Table:
@@ -144,4 +129,4 @@ def divergences(saved: Saved) -> Table:
         f"separable ones. Both sides have the same number of chips, up to {saved.config['analysis']['divergence_size']:,}, "
         "with one image of each."
     )
-    return Table("divergence", "Henze-Penrose divergence", caption, _frame(rows))
+    return Table("divergence", "Henze-Penrose divergence", caption, frame(rows))

@@ -1,16 +1,14 @@
-"""Embeddings kept on disk, so that another analysis of the same seeds takes seconds."""
+"""Arrays kept on disk, so that a network need not see the same images twice. Any entry may be deleted."""
 
 import hashlib
 import zipfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import jax
 import numpy as np
 
-from latent_ood.files import replacing
-from latent_ood.models.embedding import Embedding
-from latent_ood.trained import TrainedModel
+from latent_ood.files import write_arrays
 
 
 def digest(*arrays: np.ndarray) -> str:
@@ -20,14 +18,13 @@ def digest(*arrays: np.ndarray) -> str:
     return hasher.hexdigest()
 
 
-def cached_embedding(path: Path, model: TrainedModel, images: np.ndarray, images_digest: str) -> Embedding:
-    """Features and logits. An entry counts only for the very weights and pixels that made it."""
-    key = images_digest + digest(*jax.tree.leaves(model.variables))
+def cached(path: Path, key: str, compute: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """An entry counts only under the `key` that it was stored with: a digest of all that made it."""
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as stored:
         if stored["key"] == key:
-            return Embedding(stored["features"], stored["logits"])
-    embedding = model.embed(images)
+            return {name: stored[name] for name in stored if name != "key"}
+    arrays = compute()
     # A workdir that is read-only or full can still be analysed into another folder.
-    with suppress(OSError), replacing(path) as partial:
-        np.savez(partial, key=key, features=embedding.features, logits=embedding.logits)
-    return embedding
+    with suppress(OSError):
+        write_arrays(path, {"key": key, **arrays})
+    return arrays

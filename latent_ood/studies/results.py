@@ -7,9 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import pandas as pd
+from ml_collections import ConfigDict
 
+import latent_ood
 from latent_ood.files import write_text
+from latent_ood.studies.cache import digest
+from latent_ood.workdir import FORMAT_VERSION
 
 
 class Row(NamedTuple):
@@ -34,10 +39,24 @@ def write_results(path: Path, rows: Iterable[Row]) -> None:
     write_text(path, to_frame(rows).to_csv(index=False, lineterminator="\n"))
 
 
-def environment() -> dict[str, Any]:
-    installed = {each.name.lower().replace("_", "-"): each.version for each in metadata.distributions()}
-    return {
+def provenance(config: ConfigDict, record: dict[str, Any]) -> dict[str, Any]:
+    """The part of `analysis.json` that every study writes."""
+    environment = {
         "python": platform.python_version(),
-        **{name: installed[name] for name in ("latent-ood", "jax", "flax", "optax", "numpy") if name in installed},
+        **{name: metadata.version(name) for name in ("jax", "flax", "optax", "numpy")},
+        "latent_ood": latent_ood.__version__,
         "devices": f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}",
     }
+    return {
+        "format_version": FORMAT_VERSION,
+        "config": config.to_dict(),
+        "fingerprint": record["fingerprint"],
+        "environment": environment,
+    }
+
+
+def training_record(classes: Iterable[str], preprocessing: Any, *arrays: np.ndarray) -> dict[str, Any]:
+    """What a workdir keeps of the data that it was trained on: images and labels enter as a fingerprint."""
+    # In float16, so that another machine's last bit of rounding does not count as other data.
+    fingerprint = digest(*(array.astype("<f2" if array.dtype.kind == "f" else "<i4", copy=False) for array in arrays))
+    return {"classes": list(classes), "preprocessing": preprocessing._asdict(), "fingerprint": fingerprint}

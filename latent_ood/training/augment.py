@@ -24,3 +24,21 @@ def shift_and_noise(key: Array, image: Array, max_shift: int, sigma: float, prob
     shift_key, noise_key, coin_key = jax.random.split(key, 3)
     image = random_shift(shift_key, image, max_shift) if max_shift else image
     return jnp.where(jax.random.bernoulli(coin_key, probability), clipped_noise(noise_key, image, sigma), image)
+
+
+def crop_and_flip(key: Array, image: Float[Array, "h w c"], share: float) -> Float[Array, "h w c"]:
+    """A random crop with that share of each side, resized back, then each flip with probability one half."""
+    crop_key, flip_key = jax.random.split(key)
+    height, width = (round(share * side) for side in image.shape[:2])
+    room = jnp.array([image.shape[0] - height, image.shape[1] - width])
+    row, column = jax.random.randint(crop_key, (2,), 0, room + 1)
+    crop = lax.dynamic_slice(image, (row, column, 0), (height, width, image.shape[2])).astype(jnp.float32)
+    image = jax.image.resize(crop, image.shape, "bilinear")
+    vertical, horizontal = jax.random.bernoulli(flip_key, shape=(2,))
+    image = jnp.where(vertical, image[::-1], image)
+    return jnp.where(horizontal, image[:, ::-1], image)
+
+
+def random_view(key: Array, views: Float[Array, "views h w c"]) -> Float[Array, "h w c"]:
+    """One of the versions of an image that were computed beforehand."""
+    return views[jax.random.randint(key, (), 0, len(views))]

@@ -23,6 +23,7 @@ def train_seeds(
     log_folder: Callable[[int], Path],
     seeds_per_device: int = 1,
     checkpoint_seconds: float = 60.0,
+    title: str = "training",
 ) -> None:
     """Brings each seed to `recipe.epochs`, from its last checkpoint if it has one."""
     done = {seed: max(checkpoints.saved_epochs(checkpoint_folder(seed)), default=0) for seed in seeds}
@@ -32,7 +33,7 @@ def train_seeds(
     trainer_for = functools.cache(functools.partial(SeedTrainer, recipe, examples))
     count = len(examples.labels)
     progress = tqdm(
-        desc="training",
+        desc=title,
         total=len(seeds) * recipe.epochs * count,
         initial=sum(done.values()) * count,
         unit="img",

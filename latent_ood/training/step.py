@@ -1,7 +1,7 @@
 """Training one seed, as pure functions. `seeds.py` adds the seed axis."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,14 +13,17 @@ from flax import linen as nn
 from flax import traverse_util
 from jax import Array, lax
 
+from latent_ood.training.losses import OUTLIER, cross_entropy
+
 # Every random draw derives from (seed, stream, counter), so a seed needs no company and no stored key.
-_INIT, _SHUFFLE, _AUGMENT = range(3)
+_INIT, _SHUFFLE, _AUGMENT, _OUTLIERS = range(4)
 
 
 class Examples(NamedTuple):
     inputs: Any  # [n, ...]
     labels: Any  # [n]
     weights: Any  # [n], each example's factor in the loss
+    outliers: Any = None  # inputs of no known class; each batch gets as many of them as of the others
 
 
 class State(NamedTuple):
@@ -41,8 +44,9 @@ class Recipe:
     learning_rate: float
     schedule: str = "constant"  # or "cosine", after a warm-up over 5% of the steps
     l2: float = 0.0  # on convolution kernels
-    label_smoothing: float = 0.0
+    loss: Callable[[Array, Array, Array], Array] = cross_entropy
     bn_momentum: float = 0.99
+    pretrained: Mapping[str, Any] | None = None  # variables that replace the initial ones, layer by layer
 
     def steps_per_epoch(self, count: int) -> int:
         return math.ceil(count / self.batch_size)
@@ -70,6 +74,8 @@ def initial_state(recipe: Recipe, seed: int, examples: Examples) -> State:
     key = _key(seed, _INIT, 0)
     batch = jax.eval_shape(lambda: recipe.augment(key, examples.inputs[0])[None])
     variables = dict(recipe.model.lazy_init(key, batch))
+    for kind, layers in (recipe.pretrained or {}).items():
+        variables[kind] = {name: layers.get(name, own) for name, own in variables[kind].items()}
     optimizer = recipe.optimizer(len(examples.labels)).init(variables["params"])
     return State(jnp.int32(seed), jnp.int32(0), variables, optimizer)
 
@@ -79,14 +85,13 @@ def epoch_order(seed: Array, epoch: Array, count: int) -> Array:
 
 
 def batch_loss(
-    recipe: Recipe, params: Any, variables: dict[str, Any], batch: Examples
+    recipe: Recipe, params: Any, variables: dict[str, Any], batch: Examples, progress: Array
 ) -> tuple[Array, tuple[Array, Any]]:
     """The loss, with the logits and the batch's BatchNorm statistics."""
     outputs, changed = recipe.model.apply(
         {**variables, "params": params}, batch.inputs, train=True, mutable=["batch_stats"]
     )
-    targets = jax.nn.one_hot(batch.labels, outputs.logits.shape[-1])
-    losses = optax.softmax_cross_entropy(outputs.logits, optax.smooth_labels(targets, recipe.label_smoothing))
+    losses = recipe.loss(outputs.logits, batch.labels, progress)
     kernels = [leaf for leaf in traverse_util.flatten_dict(params).values() if leaf.ndim == 4]
     penalty = recipe.l2 * sum(jnp.square(kernel).sum() for kernel in kernels)
     return (batch.weights * losses).mean() + penalty, (outputs.logits, changed["batch_stats"])
@@ -99,13 +104,18 @@ def train_step(
     count = len(order)
     start = state.step % recipe.steps_per_epoch(count) * recipe.batch_size
     chosen = lax.dynamic_slice_in_dim(order, start, size)
-    batch = Examples(*(column[chosen] for column in examples))
-    keys = jax.random.split(_key(state.seed, _AUGMENT, state.step), size)
+    batch = Examples(examples.inputs[chosen], examples.labels[chosen], examples.weights[chosen])
+    if examples.outliers is not None:
+        drawn = jax.random.randint(_key(state.seed, _OUTLIERS, state.step), (size,), 0, len(examples.outliers))
+        extra = Examples(examples.outliers[drawn], jnp.full_like(batch.labels, OUTLIER), jnp.ones_like(batch.weights))
+        batch = jax.tree.map(lambda *halves: jnp.concatenate(halves), batch, extra)
+    keys = jax.random.split(_key(state.seed, _AUGMENT, state.step), len(batch.labels))
     batch = batch._replace(inputs=jax.vmap(recipe.augment)(keys, batch.inputs))
 
     params = state.variables["params"]
+    progress = state.step.astype(jnp.float32) / max(1, recipe.epochs * recipe.steps_per_epoch(count) - 1)
     (loss, (logits, batch_stats)), grads = jax.value_and_grad(batch_loss, argnums=1, has_aux=True)(
-        recipe, params, state.variables, batch
+        recipe, params, state.variables, batch, progress
     )
     updates, optimizer = recipe.optimizer(count).update(grads, state.optimizer, params)
 
@@ -117,5 +127,5 @@ def train_step(
         "params": optax.apply_updates(params, updates),
         "batch_stats": optax.incremental_update(batch_stats, state.variables["batch_stats"], rate),
     }
-    accuracy = (logits.argmax(-1) == batch.labels).mean(dtype=jnp.float32)
+    accuracy = (logits.argmax(-1) == batch.labels)[:size].mean(dtype=jnp.float32)
     return State(state.seed, step, variables, optimizer), {"loss": loss, "accuracy": accuracy}

@@ -7,11 +7,11 @@ from ml_collections import ConfigDict
 from scipy import stats
 
 from latent_ood.detectors.thresholds import algorithm1_threshold, conformal_threshold, cross_fitted_thresholds
+from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
 from latent_ood.kernels.knn import kth_neighbor_distance
 from latent_ood.kernels.rows import unit_rows
 from latent_ood.metrics import henze_penrose, mean_class_accuracy
-from latent_ood.models.embedding import Embedding
 from latent_ood.studies.results import Row, to_frame
 from latent_ood.studies.shift.sets import ImageSet, ShiftData
 

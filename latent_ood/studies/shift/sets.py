@@ -1,6 +1,5 @@
 """The image sets of a shift study, and the part that each plays."""
 
-import hashlib
 import zlib
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,10 +10,11 @@ from ml_collections import ConfigDict
 from scipy import ndimage
 
 from latent_ood.data import mstar, sample
-from latent_ood.data.chips import Chips, balanced_copies, stratified_split
-from latent_ood.data.sar import Preprocessing, match_clutter, rayleigh_noise, vehicle_labels
+from latent_ood.data.labelled import LabelledImages, balanced_copies, stratified_split
+from latent_ood.data.sar import ChipPreprocessing, match_clutter, rayleigh_noise, vehicle_labels
 from latent_ood.data.synthetic import synthetic_chips
 from latent_ood.errors import InputError
+from latent_ood.studies.results import training_record
 from latent_ood.studies.shift import sources
 from latent_ood.training.augment import clipped_noise
 
@@ -36,7 +36,7 @@ class ImageSet:
 @dataclass(frozen=True)
 class ShiftData:
     classes: tuple[str, ...]
-    preprocessing: Preprocessing
+    preprocessing: ChipPreprocessing
     train: ImageSet
     reference: ImageSet
     validation: ImageSet
@@ -51,15 +51,7 @@ class ShiftData:
         return list({each.name: each for each in everything}.values())
 
     def record(self) -> dict[str, Any]:
-        """What a workdir keeps of the data that it was trained on."""
-        # In float16, so that another machine's last bit of rounding does not count as other data.
-        digest = hashlib.sha256(self.train.images.astype("<f2").tobytes())
-        digest.update(np.asarray(self.train.labels, "<i4").tobytes())
-        return {
-            "classes": list(self.classes),
-            "preprocessing": self.preprocessing._asdict(),
-            "fingerprint": digest.hexdigest(),
-        }
+        return training_record(self.classes, self.preprocessing, self.train.images, np.asarray(self.train.labels))
 
 
 def add_noise(images: np.ndarray, sigma: float, seed: int) -> np.ndarray:
@@ -78,7 +70,7 @@ class _Maker:
     def rng(self, name: str) -> np.random.RandomState:
         return np.random.RandomState([self.config.data.seed, zlib.crc32(name.encode())])
 
-    def clean(self, name: str, title: str, chips: Chips) -> ImageSet:
+    def clean(self, name: str, title: str, chips: LabelledImages) -> ImageSet:
         labels = vehicle_labels(chips.names, self.classes)
         if not len(chips):
             raise InputError(f"the data has no chips for the set '{title}'")
@@ -86,11 +78,11 @@ class _Maker:
             raise InputError(f"'{title}' has the class {chips.names[labels.argmin()]}, which training lacks")
         return ImageSet(name, title, chips.images, labels, chips.ids)
 
-    def noisy(self, name: str, title: str, chips: Chips, sigma: float | None = None) -> ImageSet:
+    def noisy(self, name: str, title: str, chips: LabelledImages, sigma: float | None = None) -> ImageSet:
         clean, sigma = self.clean(name, title, chips), sigma or self.config.train.noise_sigma
         return replace(clean, images=add_noise(clean.images, sigma, self.rng(name).randint(2**31)), noisy=True)
 
-    def balanced_noisy(self, name: str, title: str, chips: Chips) -> ImageSet:
+    def balanced_noisy(self, name: str, title: str, chips: LabelledImages) -> ImageSet:
         self.clean(name, title, chips)
         return self.noisy(name, title, balanced_copies(chips, self.config.analysis.copies_per_class, self.rng(name)))
 
@@ -112,7 +104,7 @@ def load_data(config: ConfigDict) -> ShiftData:
     return {"sample": _sample, "mstar": _mstar, "synthetic": _synthetic}[config.data.name](config)
 
 
-def _classes(chips: Chips) -> tuple[str, ...]:
+def _classes(chips: LabelledImages) -> tuple[str, ...]:
     classes = tuple(np.unique(chips.names).tolist())
     if len(classes) < 2:
         raise InputError(f"training needs chips of at least two classes, and has {list(classes)}")
@@ -139,7 +131,12 @@ def _synthetic(config: ConfigDict) -> ShiftData:
 
 
 def _paired(
-    config: ConfigDict, source: Chips, target: Chips, steep: Chips | None, titles: tuple[str, str], notes: list[str]
+    config: ConfigDict,
+    source: LabelledImages,
+    target: LabelledImages,
+    steep: LabelledImages | None,
+    titles: tuple[str, str],
+    notes: list[str],
 ) -> ShiftData:
     """The paper's design: train on the source domain's low elevations, and test on both domains."""
     source, target = source.between(13.5, 17.5), target.between(13.5, 17.5)
@@ -188,13 +185,13 @@ def _mstar(config: ConfigDict) -> ShiftData:
         f"{len(calibration)} for calibration and {len(fresh)} for a fresh check. No chip is in two parts."
     ]
 
-    def copies(part: Chips) -> Chips:
+    def copies(part: LabelledImages) -> LabelledImages:
         return part[np.repeat(np.arange(len(part)), _CALIBRATION_COPIES)]
 
     def shifted(name: str, title: str, images: np.ndarray) -> ImageSet:
         return make.clean(f"test_{name}", f"MSTAR 15°, {title}", replace(test, images=images))
 
-    def like_training(name: str, title: str, other: Chips) -> ImageSet:
+    def like_training(name: str, title: str, other: LabelledImages) -> ImageSet:
         known = other[vehicle_labels(other.names, make.classes) >= 0]
         return make.clean(name, title, replace(known, images=match_clutter(known.images, train.images)))
 

@@ -13,8 +13,8 @@ from latent_ood.report.sigma import plot_search
 from latent_ood.settings import with_values
 from latent_ood.studies.results import to_frame
 from latent_ood.studies.shift.analysis import accuracy_rows
-from latent_ood.studies.shift.run import train_all_seeds
 from latent_ood.studies.shift.sets import load_data
+from latent_ood.studies.shift.study import train
 from latent_ood.trained import load_model
 from latent_ood.workdir import Workdir, require_ours
 
@@ -37,7 +37,8 @@ def search(config: ConfigDict, folder: Path, sigmas: Sequence[float]) -> pd.Seri
         for sigma, (own_config, workdir) in runs.items():
             print(f"sigma {sigma:g}", flush=True)
             with workdir.lock():
-                train_all_seeds(own_config, data, workdir)
+                workdir.write(own_config, data.record())
+                train(own_config, data, workdir)
             for seed in range(config.num_seeds):
                 embedding = load_model(workdir.path, seed).embed(data.validation.images)
                 if np.isfinite(embedding.logits).all():

@@ -7,15 +7,15 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from latent_ood.data import mstar, sample
-from latent_ood.data.chips import Chips
 from latent_ood.data.coil import load_coil
 from latent_ood.data.downloads import MSTAR_PLACE, download_command
+from latent_ood.data.labelled import LabelledImages
 from latent_ood.errors import InputError
 
 _MSTAR_VEHICLES = ("2s1", "bmp2", "brdm2", "btr60", "btr70", "d7", "t62", "t72", "zil131", "zsu23")
 
 
-def required_sample(config: ConfigDict) -> tuple[Chips, Chips]:
+def required_sample(config: ConfigDict) -> tuple[LabelledImages, LabelledImages]:
     """SAMPLE's simulated and measured chips."""
     root, form = config.data.root, config.data.format
     folders = [Path(root, sample.FOLDERS[form], domain) for domain in ("synth", "real")]
@@ -28,7 +28,7 @@ def required_sample(config: ConfigDict) -> tuple[Chips, Chips]:
     return simulated, measured
 
 
-def required_mstar(config: ConfigDict) -> tuple[Chips, Chips]:
+def required_mstar(config: ConfigDict) -> tuple[LabelledImages, LabelledImages]:
     """MSTAR's chips at 17° and at 15°, from `train/` and `test/` image folders or from raw files."""
     root, size = Path(config.data.root), config.data.size
     if (root / "train").is_dir() and (root / "test").is_dir() and config.data.root:
@@ -53,7 +53,7 @@ def optional_coil(config: ConfigDict, notes: list[str]) -> np.ndarray | None:
     return load_coil(folder, config.data.size)
 
 
-def optional_mstar30(config: ConfigDict, classes: tuple[str, ...], notes: list[str]) -> Chips | None:
+def optional_mstar30(config: ConfigDict, classes: tuple[str, ...], notes: list[str]) -> LabelledImages | None:
     folder = _optional_folder(config, "mstar30")
     if folder is None:
         notes.append(f"MSTAR at 30° is left out. Get its raw files from {MSTAR_PLACE}, {_hint('mstar30')}")
@@ -61,7 +61,7 @@ def optional_mstar30(config: ConfigDict, classes: tuple[str, ...], notes: list[s
     return mstar.load_phoenix(folder, config.data.size, classes, elevation=(29.5, 30.5), azimuth=(10, 80))
 
 
-def optional_measured_sample(config: ConfigDict, notes: list[str]) -> Chips | None:
+def optional_measured_sample(config: ConfigDict, notes: list[str]) -> LabelledImages | None:
     """From a SAMPLE tree, whose paths tell its format, or a bare `real/` folder, whose format is a setting."""
 
     def layouts(root: Path) -> list[tuple[Path, str]]:

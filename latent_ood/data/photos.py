@@ -1,0 +1,66 @@
+"""Photographs by class, such as UC Merced's: from a folder, a zip or a prepared TFDS dataset."""
+
+import hashlib
+import re
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from latent_ood.data.images import PhotoPreprocessing, image_files, read_all, read_image
+from latent_ood.data.labelled import LabelledImages
+from latent_ood.data.tfds import labelled_records
+from latent_ood.errors import InputError
+
+
+def class_key(name: str) -> str:
+    """`Golf Course` and `golfcourse` are one class."""
+    return re.sub(r"[\s_-]", "", name.casefold())
+
+
+def files_by_class(source: str) -> dict[str, list[Any]]:
+    """An image's class is the folder that holds it. Every source gives the same order: by file name."""
+    if source.startswith("tfds:"):
+        pairs: list[tuple[str, Any]] = list(labelled_records(source.removeprefix("tfds:")))
+    else:
+        try:
+            root: Any = zipfile.Path(source) if Path(source).is_file() else Path(source)
+        except zipfile.BadZipFile as error:
+            raise InputError(f"{source} is not a folder or a whole zip file: {error}") from error
+        pairs = [(path.parent.name, path) for path in image_files(root)]
+    classes: dict[str, list[Any]] = {}
+    for name, file in sorted(pairs, key=lambda pair: Path(pair[1].name).stem):
+        classes.setdefault(class_key(name), []).append(file)
+    return classes
+
+
+def load_classes(files: dict[str, list[Any]], names: Sequence[str], size: int) -> LabelledImages:
+    if missing := [name for name in names if class_key(name) not in files]:
+        raise InputError(f"the data has no class {missing[0]!r}; it has {', '.join(sorted(files)) or 'no images'}")
+    rows = [(name, file) for name in names for file in files[class_key(name)]]
+    prepare = PhotoPreprocessing(size)
+    return LabelledImages.of(
+        read_all(lambda row: prepare(read_image(row[1], 3), row[1]), rows),
+        names=[name for name, _ in rows],
+        ids=[f"{name}/{Path(file.name).stem}" for name, file in rows],
+    )
+
+
+def held_out(photos: LabelledImages, share: float, seed: Sequence[int]) -> np.ndarray:
+    """Marks that share of each class, keeping identical pictures on one side.
+
+    A class's split depends on `seed` and its own pictures, so it is the same in every setting that has the class.
+    """
+    digests = [hashlib.sha256(image.tobytes()).hexdigest() for image in photos.images]
+    _, first, picture, copies = np.unique(digests, return_index=True, return_inverse=True, return_counts=True)
+    chosen = np.zeros(len(first), bool)
+    for name in np.unique(photos.names):
+        room = round(share * (photos.names == name).sum())
+        own = picture[np.sort(first[photos.names[first] == name])]
+        for index in np.random.RandomState([*seed, zlib.crc32(class_key(name).encode())]).permutation(own):
+            if copies[index] <= room:
+                chosen[index], room = True, room - copies[index]
+    return chosen[picture]

@@ -1,0 +1,32 @@
+"""Running a network over any number of images."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from flax import linen as nn
+from jax import Array
+
+
+@partial(jax.jit, static_argnames="network")
+def _apply(network: nn.Module, variables: dict[str, Any], inputs: Array) -> Any:
+    # A GPU's default TF32 would blur the distances between close neighbours.
+    with jax.default_matmul_precision("highest"):
+        return network.apply(variables, inputs)
+
+
+def run_batches(network: nn.Module, variables: dict[str, Any], inputs: np.ndarray) -> Any:
+    """Deals batches of one shape to all devices in turn, and joins their outputs."""
+    size = int(np.clip(2**17 // (inputs.shape[1] * inputs.shape[2]), 8, 64))  # stays in a CPU's cache
+    size *= 1 if jax.default_backend() == "cpu" else 16
+    starts = range(0, max(len(inputs), 1), size)
+    copies = [jax.device_put(variables, device) for device in jax.local_devices()[: len(starts)]]
+    outputs: list[Any] = []
+    for turn, start in enumerate(starts):
+        batch = np.zeros((size, *inputs.shape[1:]), inputs.dtype)
+        batch[: len(inputs) - start] = inputs[start : start + size]
+        outputs.append(_apply(network, copies[turn % len(copies)], batch))
+        if turn >= 2 * len(copies):  # bounds the work, and so the memory, queued on each device
+            outputs[turn - 2 * len(copies)] = jax.device_get(outputs[turn - 2 * len(copies)])
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(inputs)], *outputs)

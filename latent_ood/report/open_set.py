@@ -1,0 +1,87 @@
+"""The open-set study's report."""
+
+from pathlib import Path
+
+from latent_ood.data.photos import class_key
+from latent_ood.report import open_set_figures as figures
+from latent_ood.report import open_set_paper as paper
+from latent_ood.report.page import Table, cell, frame, write_page
+from latent_ood.report.saved import Saved
+
+_SUPERVISION = {"dpn": "dpn (trains on OOD classes)"}
+
+
+def _paper_setting(saved: Saved) -> str | None:
+    """The paper's figures apply only to its own classes, with all their images."""
+    data = saved.config["data"]
+    for name, classes in paper.SETTINGS.items():
+        parts = classes if "dpn" in saved.summary["methods"] else ("known", "unknown")
+        if data["part"] == "all" and all(
+            set(map(class_key, data[part])) == set(classes[part].split()) for part in parts
+        ):
+            return name
+    return None
+
+
+def _table(saved: Saved, metric: str, name: str, title: str, caption: str) -> Table:
+    def percent(suffix: str, method: str) -> str:
+        return cell(100 * saved.values(metric + suffix, "test", method=method).max(), ".2f")
+
+    theirs, rows = paper.FIGURES.get(_paper_setting(saved) or "", {}).get(metric), {}
+    for method in saved.summary["methods"]:
+        row = {"mean": percent("_mean", method)}
+        for source, heading in (("seeds", "95% over seeds"), ("images", "95% over test images")):
+            low, high = (percent(f"_{source}_{end}", method) for end in ("low", "high"))
+            row[heading] = low if low == "–" else f"{low} to {high}"
+        rows[_SUPERVISION.get(method, method)] = row | (
+            {"the paper's": cell(theirs.get(method), ".2f")} if theirs else {}
+        )
+    if len(saved.values(metric, "test", method="best_ensemble")):
+        rows["best, scores averaged over seeds (an ensemble)"] = {"mean": percent("", "best_ensemble")}
+    return Table(name, title, caption, frame(rows))
+
+
+def write_report(folder: Path) -> Path:
+    saved = Saved(folder)
+    config, sizes, setting, arrays = saved.config, saved.summary["sizes"], _paper_setting(saved), saved.arrays("scores")
+    data, model = config["data"], config["model"]
+    notes = [
+        f"Known classes ({sizes['train']} training and {sizes['test']} test images): {', '.join(data['known'])}.",
+        f"Unknown classes ({sizes['unknown']} test images): {', '.join(data['unknown'])}.",
+    ]
+    if "dpn" in saved.summary["methods"]:
+        notes.append(
+            f"OOD classes that dpn alone trains on ({sizes['outliers']} images): {', '.join(data['outliers'])}."
+        )
+    if "best" in saved.summary["methods"]:
+        notes.append(
+            f"best is the layered_knn detector on {', '.join(config['analysis']['layers'])}. It sees no OOD data."
+        )
+    if saved.summary["lossy"] and setting:
+        notes.append("These images are JPEGs. UC Merced's originals, which the paper used, are TIFFs.")
+    intervals = (
+        "The interval over seeds is Student's, on these test images. The interval over test images is a bootstrap of "
+        "the seeds' mean."
+    )
+    start = "from scratch" if model["weights"] == "none" else f"pretrained, with {model['frozen_blocks']} blocks frozen"
+    return write_page(
+        folder,
+        [
+            _table(
+                saved, "auroc", "table2", "Table 2. AUROC", f"Unknown against known images, in percent. {intervals}"
+            ),
+            _table(saved, "accuracy", "accuracy", "Accuracy", "On the known classes' test images, in percent."),
+            figures.roc_curves(saved, arrays),
+            figures.histograms(saved, arrays),
+            figures.latent_space(saved, arrays),
+            figures.worst_images(saved, arrays),
+        ],
+        title="Open-set detection" + (f": UC Merced, Setting {setting}" if setting else ""),
+        subtitle=(
+            f"{config['num_seeds']} seeds of a {model['backbone']} ({start}), {config['train']['epochs']} epochs, averaged "
+            f"over {model['views']} views. After Saha et al., “Compact feature representation for unsupervised OOD detection”."
+        ),
+        banner="This run uses the development part of the images only." if data["part"] == "development" else "",
+        notes=notes + saved.summary["notes"],
+        facts=saved.facts(),
+    )
