@@ -14,7 +14,7 @@ def get_config() -> ConfigDict:
     config = load_config("sample")
     config.num_seeds = 4
     config.data.name = "mstar"
-    config.train.epochs = 16
+    config.train.epochs = 12
     config.train.batch_size = 16
     config.train.learning_rate = 2e-3
     config.train.schedule = "cosine"
