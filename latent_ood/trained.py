@@ -97,6 +97,8 @@ class TrainedModel:
             return np.empty((0, size, size, channels), np.float32)
         if isinstance(items, list):
             return read_all(lambda path: prepare(read_image(path, channels), path), items)
+        if items.ndim == 3 and items.shape[-1] in (1, 3, 4):
+            raise InputError(f"images of shape {list(items.shape)} look like one image; give a batch, as images[None]")
         array = items[..., None] if items.ndim == 3 else items
         if array.ndim != 4 or array.shape[-1] not in (1, channels) or array.dtype.kind not in "iuf":
             raise InputError(f"images must be [n, height, width, {channels}], not {items.dtype}{list(items.shape)}")
@@ -146,6 +148,8 @@ def load_model(source: PathLike, seed: int = 0, network: str | None = None) -> T
     `network` chooses among an open-set study's: subspace (the default), softmax, enn or dpn.
     """
     path = Path(source)
+    if not path.exists() and len(path.parts) > 1 and path.parent.exists():
+        raise InputError(f"{source} does not exist")  # a mistyped workdir, which the hub need not hear of
     if not path.exists() or path.is_file() or (path / "model.safetensors").exists():
         weights = load_pretrained(os.fspath(source))
         return _HubModel(

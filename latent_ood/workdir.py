@@ -85,7 +85,9 @@ class Workdir:
         if changes:
             raise InputError(f"{self.path} was trained with {'; '.join(changes)}: use another workdir")
         if record is not None and record != stored_record:
-            raise InputError(f"the training data differs from what {self.path} was trained on: use another workdir")
+            raise InputError(
+                f"the data or pretrained network differs from what {self.path} was trained on: use another workdir"
+            )
 
     def write(self, config: ConfigDict, record: dict[str, Any]) -> None:
         self.check(config, record)

@@ -20,10 +20,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import jax
 import numpy as np
+from flax import linen as nn
 from workloads import clustered_latents, float64_distances, paper_recipe, random_examples
 
 from latent_ood.kernels.knn import kth_neighbor_distance
+from latent_ood.kernels.subspace import class_directions, spectral_discrepancy
 from latent_ood.models.inference import run_batches
+from latent_ood.models.resnet20 import ResNet20
+from latent_ood.models.resnet50 import ResNet50
 from latent_ood.training.seeds import SeedTrainer
 from latent_ood.training.step import initial_state
 
@@ -48,13 +52,21 @@ def knn_exactness(count: int, spread: float) -> Result:
     return {"error_over_tolerance": float(worst), "passed": bool(worst <= 1)}
 
 
-def features_match_the_cpu() -> Result:
-    recipe, examples = paper_recipe(), random_examples(8)
-    variables = jax.device_get(initial_state(recipe, 0, examples).variables)
-    found = run_batches(recipe.model, variables, examples.inputs).features
-    truth = jax.jit(recipe.model.apply)(*jax.device_put((variables, examples.inputs), jax.devices("cpu")[0])).features
+def features_match_the_cpu(network: nn.Module, channels: int) -> Result:
+    images = np.repeat(random_examples(8).inputs, channels, -1)
+    variables = jax.device_get(network.lazy_init(jax.random.key(0), images))
+    found = run_batches(network, variables, images).features
+    truth = jax.jit(network.apply)(*jax.device_put((variables, images), jax.devices("cpu")[0])).features
     error = float(np.abs(found - np.asarray(truth)).max() / np.abs(truth).max())
     return {"relative_error": error, "passed": error <= 1e-4}
+
+
+def subspace_exactness() -> Result:
+    points = clustered_latents(200, 256, 0.3)
+    direction = np.linalg.svd(points.astype(float))[2][0]
+    found = spectral_discrepancy(points, class_directions(points, np.zeros(200)))
+    error = float(np.abs(found - np.arccos(np.abs(points @ direction))).max())
+    return {"error_in_radians": error, "passed": error <= 1e-4}
 
 
 def training(count: int, dtype: str, seeds_per_device: int, repeats: int) -> Result:
@@ -89,19 +101,24 @@ def main() -> None:
     rows, images, epochs = (500, 4, 1) if args.small else (10_000, 806, 10)
     steps = {
         **{f"kNN exact, spread {s}": partial(knn_exactness, rows, s) for s in (0.3, 4e-3, 1e-5)},
-        "features match the CPU's": features_match_the_cpu,
+        "subspace angles exact": subspace_exactness,
+        "ResNet-20 matches the CPU": partial(features_match_the_cpu, ResNet20(10), 1),
         **{f"kNN {rows} x {rows} x 256, k={k}": partial(knn_time, rows, rows, 256, k) for k in (1, 10, 100)},
         **{
             f"training, {dtype}, {seeds} seeds a device": partial(training, images, dtype, seeds, epochs)
             for dtype, seeds in (("float32", 1), ("bfloat16", 1), ("bfloat16", 2 if args.small else 10))
         },
+        "ResNet-50 matches the CPU": partial(features_match_the_cpu, ResNet50(7, width=4 if args.small else 64), 3),
         f"kNN {rows} x {20 * rows} x 512, k=50": partial(knn_time, rows, 20 * rows, 512, 50),
     }
     results: dict[str, Result] = {"machine": {"device": jax.devices()[0].device_kind, "jax": jax.__version__}}
     deadline = time.monotonic() + args.budget
     print(results["machine"])
     for name, step in steps.items():
-        results[name] = step() if time.monotonic() < deadline else {"skipped": "out of time"}
+        try:
+            results[name] = step() if time.monotonic() < deadline else {"skipped": "out of time"}
+        except jax.errors.JaxRuntimeError as error:  # such as running out of memory: the other steps still count
+            results[name] = {"passed": False, "error": str(error)[:300]}
         print(f"{name:44} {results[name]}", flush=True)
         if args.json:
             args.json.write_text(json.dumps(results, indent=2))

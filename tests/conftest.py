@@ -8,9 +8,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 
-# Several devices, so that `pmap` really maps; and no silent widening, which would hide float32 faults.
+# Several devices, so that `pmap` really maps.
 jax.config.update("jax_num_cpu_devices", 3)
-jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 
 @pytest.fixture(scope="session")

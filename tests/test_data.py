@@ -48,7 +48,8 @@ def test_sample_png_and_mat_agree(tmp_path):
 
 def test_phoenix_is_filtered_by_angle_and_class_and_transposed(tmp_path):
     write_phoenix(tmp_path / "a/HB1.000", MAGNITUDE, native=b"x" * 512)
-    write_phoenix(tmp_path / "a/HB2.026", MAGNITUDE, vehicle="zsu23-4_gun")
+    write_phoenix(tmp_path / "a/HB2.026", 2 * MAGNITUDE, vehicle="zsu23-4_gun")
+    write_phoenix(tmp_path / "a/HB0 copy.000", MAGNITUDE)
     write_phoenix(tmp_path / "a/HB3.000", MAGNITUDE, azimuth=120)
     write_phoenix(tmp_path / "b/HB4.000", MAGNITUDE, depression=17.1)
     write_phoenix(tmp_path / "b/HB5.001", MAGNITUDE, vehicle="brdm2_truck")
@@ -85,6 +86,10 @@ def test_image_folders_ignore_clutter_and_name_a_bad_file(tmp_path):
         (folder / stray).write_text("not an image")
     (folder / "2S1/hb00000.jpeg").rename(folder / "2S1/hb00000.JPG")
     np.testing.assert_array_equal(mstar.load_image_folders(folder, 16).images, clean.images)
+    write_image(folder / "BMP2/hb00000.png", MAGNITUDE)
+    with pytest.raises(ValueError, match="2 images named hb00000"):
+        mstar.load_image_folders(folder, 16)
+    (folder / "BMP2/hb00000.png").unlink()
     (folder / "BMP2/bad.png").write_text("not an image")
     with pytest.raises(ValueError, match=r"BMP2/bad\.png"):
         mstar.load_image_folders(folder, 16)
@@ -146,4 +151,8 @@ def test_real_sample_chip_lines_up_with_its_mstar_twin(shared_data):
     twin = mstar.preprocessing(64)(read_grey(shared_data / "mstar10/train/2S1/hb19932.jpeg"), "twin")
     chip = match_clutter(chip, twin)[0, :, :, 0]
     moves = [(i, j) for i in range(-4, 5) for j in range(-4, 5)]
-    assert min(np.abs(np.roll(chip, move, (0, 1)) - twin)[4:-4, 4:-4].mean() for move in moves) < 0.06
+
+    def error(other):
+        return min(np.abs(np.roll(chip, move, (0, 1)) - other)[4:-4, 4:-4].mean() for move in moves)
+
+    assert error(twin) < 0.5 * error(twin.T)

@@ -34,7 +34,9 @@ def test_every_detector_keeps_its_rate_and_finds_outliers(method):
 def test_knn_and_msp_match_their_definitions():
     reference, queries = draw(200, 1), draw(99, 2)
     found = lo.fit_detector("knn", reference.features, calibration=queries.features, k=3).score(queries.features)
-    np.testing.assert_allclose(found, np.sort(cdist(normalize(queries.features), normalize(reference.features)))[:, 2], 1e-4)
+    np.testing.assert_allclose(
+        found, np.sort(cdist(normalize(queries.features), normalize(reference.features)))[:, 2], 1e-4
+    )
     logits = queries.logits / 20
     odds = lo.fit_detector("msp", reference, calibration=queries).score(queries.features, logits=logits)
     np.testing.assert_allclose(special.expit(-odds), special.softmax(logits, 1).max(1))
@@ -55,6 +57,7 @@ def test_copies_are_held_out_together():
         (lambda x: lo.fit_detector("knn", x, kk=2), "no option 'kk'"),
         (lambda x: lo.fit_detector("knn", x, k=500), "k=500"),
         (lambda x: lo.fit_detector("knn", x[:50]), "needs 99"),
+        (lambda x: lo.fit_detector("knn", x, calibration=x[:120]), "must be held out"),
         (lambda x: lo.fit_detector("subspace", x), "needs labels"),
         (lambda x: lo.fit_detector("subspace", x, labels=[1, None] * 100), "row 1"),
         (lambda x: lo.fit_detector("layered_knn", x), "needs frozen_stage"),
@@ -71,7 +74,9 @@ def test_auroc_and_roc_match_scikit_learn_under_ties():
     known, unknown = rng.integers(8, size=50), rng.integers(3, 10, size=70)
     labels, scores = [0] * 50 + [1] * 70, np.concatenate([known, unknown])
     assert auroc(known, unknown) == pytest.approx(metrics.roc_auc_score(labels, scores))
-    np.testing.assert_allclose(roc_curve(known, unknown), metrics.roc_curve(labels, scores, drop_intermediate=False)[:2])
+    np.testing.assert_allclose(
+        roc_curve(known, unknown), metrics.roc_curve(labels, scores, drop_intermediate=False)[:2]
+    )
 
 
 def test_bootstrap_interval_has_the_normal_width_and_keeps_seeds_paired():

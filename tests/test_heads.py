@@ -8,7 +8,6 @@ import pytest
 from scipy import stats
 
 from latent_ood.kernels.subspace import class_directions, spectral_discrepancy
-from latent_ood.models.heads import HEADS
 from latent_ood.models.resnet20 import ResNet20
 from latent_ood.models.resnet50 import ResNet50
 from latent_ood.training import losses
@@ -21,7 +20,7 @@ IMAGES = RNG.uniform(-1, 1, (6, 8, 8, 3)).astype(np.float32)
 EXAMPLES = Examples(IMAGES, np.arange(6, dtype=np.int32) % 3, np.ones(6, np.float32))
 
 
-@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("head", ["linear", "cosine", "evidential"])
 @pytest.mark.parametrize("backbone", [ResNet20(3, 4, 1), ResNet50(3, depths=(1, 1, 1, 1), width=2)])
 def test_any_head_fits_either_backbone(backbone, head):
     network = backbone.clone(head=head)
@@ -31,7 +30,9 @@ def test_any_head_fits_either_backbone(backbone, head):
     features, logits, _ = jax.device_get(jax.jit(network.apply)(variables, IMAGES))
     assert (features.min() < 0) == (head == "cosine")
     if head == "cosine":
-        expected = np.abs(features @ variables["constants"]["head"]["directions"]) / np.linalg.norm(features, axis=1)[:, None]
+        expected = (
+            np.abs(features @ variables["constants"]["head"]["directions"]) / np.linalg.norm(features, axis=1)[:, None]
+        )
     else:
         expected = features @ variables["params"]["head"]["kernel"] + variables["params"]["head"]["bias"]
         expected = np.log(1 + np.logaddexp(0, expected)) if head == "evidential" else expected
@@ -74,7 +75,9 @@ def test_dirichlet_losses_match_sampling():
 
 
 def test_dpn_pulls_back_a_huge_logit():
-    gradient = jax.grad(lambda x: losses.forward_dpn(x, np.array([0], np.int32), 0.0).sum())(np.float32([[1, 200, -200]]))
+    gradient = jax.grad(lambda x: losses.forward_dpn(x, np.array([0], np.int32), 0.0).sum())(
+        np.float32([[1, 200, -200]])
+    )
     assert np.isfinite(gradient).all() and gradient[0, 1] > 0 > gradient[0, 2]
 
 

@@ -37,6 +37,7 @@ SHAPES = {
     "mixed scales": lambda rng: rng.normal(size=(900, 48)) * 10 ** rng.uniform(-4, 4, (900, 1)),
     "ties": lambda rng: rng.integers(2, size=(900, 48)),
     "huge": lambda rng: 1e30 * rng.normal(size=(900, 48)),
+    "one huge row": lambda rng: rng.normal(size=(900, 48)) * np.where(np.arange(900) == 500, 1e20, 1)[:, None],
     "tiny": lambda rng: 1e-30 * rng.normal(size=(900, 48)),
 }
 
@@ -112,6 +113,7 @@ def test_similar_sizes_share_compiled_code():
         (np.zeros((2, 4)), 1, "4 wide"),
         (np.zeros(3), 1, "shape"),
         (np.zeros((2, 3), complex), 1, "real numbers"),
+        (np.full((1, 3), 3e38), 1, "no digits"),
         ([[0, 0, 0], [0, np.nan, 0]], 1, "row 1"),
     ],
 )

@@ -19,7 +19,7 @@ def assert_same_values_and_gradients(ours, reference, inputs):
     @jax.jit
     def both(*inputs):
         (value, pull), (expected, expected_pull) = jax.vjp(ours, *inputs), jax.vjp(reference, *inputs)
-        [direction] = randoms(expected.shape)
+        direction = np.random.default_rng(1).normal(size=expected.shape).astype(np.float32)
         return (value, *pull(direction)), (expected, *expected_pull(direction))
 
     for found, expected in zip(*both(*inputs), strict=True):

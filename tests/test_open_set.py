@@ -27,7 +27,9 @@ SETTING = {"data.known": "beach,<b>$x$ & _y,Golf Course", "data.unknown": "river
 def scenes(tmp_path_factory):
     """Each class is a colour. The first two pictures of each are the same, and the last has an odd size."""
     root, rng = tmp_path_factory.mktemp("ucm") / "UCMerced_LandUse", np.random.default_rng(0)
-    for name, color in zip(CLASSES, [(200, 40, 40), (40, 200, 40), (40, 40, 200), (215, 215, 40), (9, 9, 9)], strict=True):
+    for name, color in zip(
+        CLASSES, [(200, 40, 40), (40, 200, 40), (40, 40, 200), (215, 215, 40), (9, 9, 9)], strict=True
+    ):
         (root / "Images" / name).mkdir(parents=True)
         for index in range(20):
             if index != 1:
@@ -38,7 +40,7 @@ def scenes(tmp_path_factory):
 
 def loaded(root, **overrides):
     config = finalize(load_config("ucm:1"), SETTING | {"data.root": str(root), "data.size": "32"} | overrides)
-    return load_data(config, None)
+    return load_data(config)
 
 
 def ids(data, part):
@@ -49,15 +51,17 @@ def test_settings_divide_the_21_classes(shared_data):
     for setting in ("1", "2", "dev1", "fresh1"):
         data = load_config(f"ucm:{setting}").data
         assert [len(part) for part in (data.known, data.outliers, data.unknown)] == [7, 7, 7]
-        assert {*data.known, *data.outliers, *data.unknown} == photos.files_by_class(str(shared_data / "ucmerced")).keys()
+        assert {*data.known, *data.outliers, *data.unknown} == photos.files_by_class(
+            str(shared_data / "ucmerced")
+        ).keys()
 
 
 def test_real_twins_and_odd_sizes(shared_data):
     planes = photos.load_classes(photos.files_by_class(str(shared_data / "ucmerced")), ["airplane"], 32)
     sides = [photos.held_out(planes, 0.3, [seed]) for seed in range(20)]
     assert all(side.sum() == 30 and side[1] == side[2] for side in sides)
-    for path in (shared_data / "formats").glob("*.tif"):
-        assert PhotoPreprocessing(256)(read_image(path, 3), path).shape == (256, 256, 3)
+    shapes = [PhotoPreprocessing(256)(read_image(path, 3), path).shape for path in shared_data.glob("formats/*.tif")]
+    assert shapes == [(256, 256, 3)] * 3
 
 
 def test_the_split_is_seeded_and_keeps_identical_pictures_together(scenes):
@@ -120,6 +124,13 @@ def test_bad_settings(scenes, overrides, message):
         loaded(scenes, **overrides)
 
 
+def test_one_picture_in_two_encodings_is_refused(scenes, tmp_path):
+    root = shutil.copytree(scenes, tmp_path / "copy")
+    Image.open(root / "Images/beach/beach05.tif").save(root / "Images/beach/beach05.jpg")
+    with pytest.raises(ValueError, match="one class and name"):
+        loaded(root)
+
+
 @pytest.fixture(scope="module")
 def arguments(scenes, tmp_path_factory):
     small = {"data.root": scenes, "data.size": 32, "train.batch_size": 14, "analysis.resamples": 100, "model.views": 2}
@@ -129,12 +140,17 @@ def arguments(scenes, tmp_path_factory):
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, command, arguments):
     workdir, own = tmp_path_factory.mktemp("run"), {"model.frozen_blocks": 4, "num_seeds": 2, "train.epochs": 30}
-    command("train", "--config=ucm_cpu:1", f"--workdir={workdir}", *arguments, *flags(own | {"train.learning_rate": 0.01}))
+    command(
+        "train", "--config=ucm_cpu:1", f"--workdir={workdir}", *arguments, *flags(own | {"train.learning_rate": 0.01})
+    )
     return workdir
 
 
 def test_every_method_trains_and_is_scored(finished):
-    results, scores = pd.read_csv(finished / "results.csv").set_index(["method", "metric"]).sort_index(), np.load(finished / "scores.npz")
+    results, scores = (
+        pd.read_csv(finished / "results.csv").set_index(["method", "metric"]).sort_index(),
+        np.load(finished / "scores.npz"),
+    )
     for method in ("subspace", "softmax", "enn", "dpn", "best"):
         pairs = zip(scores[f"{method}/known"], scores[f"{method}/unknown"], strict=True)
         expected = [roc_auc_score([0] * 18 + [1] * 20, np.concatenate(pair)) for pair in pairs]
@@ -142,7 +158,7 @@ def test_every_method_trains_and_is_scored(finished):
         assert sorted(figures["auroc"]) == pytest.approx(sorted(expected))
         assert figures["auroc_images_low"] <= figures["auroc_mean"] <= figures["auroc_images_high"]
         assert figures["accuracy_mean"] > 0.9
-    assert results.loc["best", "auroc_mean"].value.item() > 0.9
+        assert figures["auroc_mean"] > (0.9 if method == "best" else 0.6)
 
 
 def test_class_names_stay_text_and_the_paper_stays_out_of_other_settings(finished):
@@ -163,7 +179,9 @@ def test_best_is_the_public_detector_on_the_public_model(finished, scenes):
 def test_evaluate_reuses_the_frozen_stages(finished, tmp_path, command, refusal):
     entries = {path: path.stat().st_mtime_ns for path in (finished / "cache/frozen").iterdir()}
     assert len(entries) == len(CLASSES) * 2
-    command("evaluate", f"--workdir={finished}", f"--out={tmp_path}", "--config.methods=softmax", "--config.num_seeds=1")
+    command(
+        "evaluate", f"--workdir={finished}", f"--out={tmp_path}", "--config.methods=softmax", "--config.num_seeds=1"
+    )
     assert set(pd.read_csv(tmp_path / "results.csv").method) == {"softmax"}
     assert {path: path.stat().st_mtime_ns for path in (finished / "cache/frozen").iterdir()} == entries
     assert "stage9" in refusal("evaluate", f"--workdir={finished}", "--config.analysis.layers=stage9")

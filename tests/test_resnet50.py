@@ -60,7 +60,9 @@ def test_the_two_sides_of_a_cut_make_the_whole(tmp_path):
     at_cut, layers = run_batches(pretrained.frozen_stages(4), pretrained.variables, IMAGES)
     stages, _ = torch_forward(random_tensors("timm"), IMAGES)
     assert_close(layers["frozen_stage3"], stages[2])
-    assert_close(run_batches(pretrained.network(5, frozen_blocks=4), pretrained.variables, at_cut).features, stages[3], 2e-3)
+    assert_close(
+        run_batches(pretrained.network(5, frozen_blocks=4), pretrained.variables, at_cut).features, stages[3], 2e-3
+    )
 
 
 def test_four_views_make_an_embedding_indifferent_to_rotation(tmp_path):
@@ -93,5 +95,7 @@ def test_damaged_or_absent_weights(tmp_path):
     (tmp_path / "model.safetensors").write_text("half a download")
     with pytest.raises(ValueError, match="cannot read weights"):
         lo.load_model(tmp_path)
-    with pytest.raises(ValueError, match="neither a folder nor a hub name"):
+    with pytest.raises(ValueError, match="does not exist"):
         lo.load_model(tmp_path / "absent")
+    with pytest.raises(ValueError, match="neither a folder nor a hub name"):
+        lo.load_model(tmp_path / "absent" / "too")

@@ -133,5 +133,7 @@ def test_embed_takes_prepared_and_stored_pixels(demo_run):
     assert model.embed(stored[:0]).features.shape == (0, 128)
     with pytest.raises(ValueError, match=r"\[-1, 1\]"):
         model.embed(stored.astype(float))
+    with pytest.raises(ValueError, match="one image"):
+        model.embed(np.zeros((40, 40, 3), np.uint8))
     with pytest.raises(ValueError, match="seed 9"):
         lo.load_model(demo_run, seed=9)

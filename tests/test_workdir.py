@@ -87,7 +87,7 @@ def test_another_run_overwrites_nothing(finished, tmp_path, refusal, arguments, 
     other = shutil.copytree(overrides["data.root"], tmp_path / "mstar10")
     for path in (other / "train/2S1").iterdir():
         write_image(path, np.eye(20))
-    assert "training data differs" in refusal(*train, f"--config.data.root={other}")
+    assert "differs from what" in refusal(*train, f"--config.data.root={other}")
     with Workdir(finished).lock():
         assert "in use" in refusal(*train)
     assert contents(finished) == before
@@ -117,7 +117,8 @@ def test_an_unreadable_test_image_stops_before_training(tmp_path, refusal, argum
 
 def test_sigma_search_plots_validation_accuracy(finished, tmp_path, command, arguments):
     own = load_config("mstar").train.noise_sigma
-    output = command("search_sigma", f"--workdir={tmp_path}", f"--sigmas={own},1.4", *arguments).stdout
+    for sigma in (own, 1.4):  # the second command adds to the first
+        output = command("search_sigma", f"--workdir={tmp_path}", f"--sigmas={sigma}", *arguments).stdout
     search, study = (
         pd.read_csv(f / "results.csv").query("metric == 'mean_class_accuracy'") for f in (tmp_path, finished)
     )

@@ -18,6 +18,8 @@ class Archive(NamedTuple):
     def fetch(self, scratch: Path) -> Path:
         import pooch
 
+        if not self.url.startswith(("http://", "https://")):
+            raise InputError(f"{self.url} is not an http or https address")
         pooch.get_logger().setLevel("WARNING")
         try:
             archive = pooch.retrieve(self.url, f"sha256:{self.sha256}", "archive.zip", scratch, progressbar=True)

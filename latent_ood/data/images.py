@@ -32,12 +32,12 @@ def image_files(folder: Path) -> list[Path]:
 
 
 def to_unit_range(pixels: np.ndarray) -> np.ndarray:
-    """Integer pixels as a share of their type's range; floats as they are."""
-    return pixels / np.iinfo(pixels.dtype).max if pixels.dtype.kind in "iu" else pixels.astype(np.float64)
+    """Unsigned pixels as a share of their type's range. Other types have no white level, and stay as they are."""
+    return pixels / np.iinfo(pixels.dtype).max if pixels.dtype.kind == "u" else pixels.astype(np.float64)
 
 
 def read_image(path: Path, channels: int) -> np.ndarray:
-    """[height, width] for one channel, or RGB. At the file's full depth: in [0, 1] unless it holds floats."""
+    """[height, width] for one channel, or RGB. At the file's full depth: in [0, 1] for 8 and 16 bits."""
     try:
         with path.open("rb") as file, Image.open(file) as stored:
             image = ImageOps.exif_transpose(stored)
@@ -71,7 +71,7 @@ class PhotoPreprocessing(NamedTuple):
 
     def __call__(self, pixels: np.ndarray, source: Path | str) -> np.ndarray:
         if pixels.min() < 0 or pixels.max() > 1:
-            raise InputError(f"{source} has float pixels outside [0, 1], so its white level is unknown")
+            raise InputError(f"{source} has float or 32-bit pixels outside [0, 1], so its white level is unknown")
         image = 2 * resize(pixels, self.size) - 1
         return np.broadcast_to(np.atleast_3d(image), (self.size, self.size, 3)).astype(np.float16)
 

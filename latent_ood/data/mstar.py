@@ -1,5 +1,6 @@
 """MSTAR chips, from image folders or raw Phoenix files, turned to SAMPLE's orientation."""
 
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -21,6 +22,9 @@ def load_image_folders(folder: Path, size: int) -> LabelledImages:
         raise InputError(f"{folder} holds no images")
     if loose := [path for path in paths if path.parent == folder]:
         raise InputError(f"{loose[0]} is not inside a class folder")
+    [(stem, count)] = Counter((path.relative_to(folder).parts[0], path.stem) for path in paths).most_common(1)
+    if count > 1:
+        raise InputError(f"{folder / stem[0]} has {count} images named {stem[1]}; keep one copy of each chip")
     prepare = preprocessing(size)
     return LabelledImages.of(
         read_all(lambda path: prepare(read_grey(path), path), paths),
@@ -50,6 +54,8 @@ def load_phoenix(
         and elevation[0] <= header.depression < elevation[1]
         and azimuth[0] <= header.azimuth <= azimuth[1]
     }
+    # A second copy of a chip must not land in another part of a split.
+    headers = {path: headers[path] for path in {header.md5 or path: path for path, header in headers.items()}.values()}
     if not headers:
         raise InputError(
             f"{folder} holds no Phoenix chips of {', '.join(sorted(wanted))} at {elevation[0]}° to "

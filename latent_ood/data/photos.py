@@ -5,6 +5,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +42,15 @@ def load_classes(files: dict[str, list[Any]], names: Sequence[str], size: int) -
     if missing := [name for name in names if class_key(name) not in files]:
         raise InputError(f"the data has no class {missing[0]!r}; it has {', '.join(sorted(files)) or 'no images'}")
     rows = [(name, file) for name in names for file in files[class_key(name)]]
+    ids = [f"{name}/{Path(file.name).stem}" for name, file in rows]
+    # One picture in two encodings is not identical, and would land on both sides of a split.
+    if twice := [(a[1], b[1]) for (a, first), (b, second) in pairwise(zip(rows, ids, strict=True)) if first == second]:
+        raise InputError(f"{twice[0][0]} and {twice[0][1]} have one class and name; keep one copy of the data")
     prepare = PhotoPreprocessing(size)
     return LabelledImages.of(
         read_all(lambda row: prepare(read_image(row[1], 3), row[1]), rows),
         names=[name for name, _ in rows],
-        ids=[f"{name}/{Path(file.name).stem}" for name, file in rows],
+        ids=ids,
     )
 
 

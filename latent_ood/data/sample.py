@@ -39,9 +39,11 @@ def load_sample(folder: Path, form: str, size: int) -> LabelledImages:
     """Reads a `real` or `synth` folder whose files have the `form` "qpm", "decibel" or "mat"."""
     suffix = ".mat" if form == "mat" else ".png"
     paths = [path for path in visible_files(folder) if path.suffix.lower() == suffix]
-    if not paths:
-        raise InputError(f"{folder} holds no {suffix} files")
-    parsed = [parse_name(path) for path in paths]
+    # The paper's range of azimuths, which is also the public release's.
+    names = {path: name for path in paths if 10 <= (name := parse_name(path)).azimuth < 81}
+    if not names:
+        raise InputError(f"{folder} holds no {suffix} chips at 10° to 80° azimuth")
+    paths, parsed = list(names), names.values()
     prepare, read = preprocessing(form, size), _read_magnitude if form == "mat" else read_grey
     return LabelledImages.of(
         read_all(lambda path: prepare(read(path), path), paths),

@@ -69,12 +69,24 @@ def fit_detector(
         reference, held_out = reference[~left_out], reference[left_out]
     else:
         held_out = _checked(calibration)
+        _require_unseen(held_out.features, reference.features)
     if not len(reference):
         raise InputError("there are no rows to fit")
     state = METHODS[method].fit(reference, **options)
     widths = {name: array.shape[1] for name, array in reference.matrices().items()}
     scores, numbers = _score(method, state, widths, held_out), _group_numbers(held_out)
     return Detector(method, alpha, conformal_threshold(scores, alpha, numbers), state, widths, scores, numbers)
+
+
+def _require_unseen(calibration: np.ndarray, reference: np.ndarray) -> None:
+    """A few repeats are in the nature of real data. Many mean that the fit is to judge itself."""
+    seen = {hash(row.tobytes()) for row in reference.astype(np.float32)}
+    repeats = sum(hash(row.tobytes()) in seen for row in calibration.astype(np.float32))
+    # Data that is mostly repeats anyway will repeat in the calibration too.
+    if repeats > len(calibration) / 2 and len(seen) > len(reference) / 2:
+        raise InputError(
+            f"{repeats} of {len(calibration)} calibration rows are also in features; they must be held out"
+        )
 
 
 def _require_known_options(method: str, fit: Callable[..., Any], options: dict[str, Any]) -> None:

@@ -89,11 +89,13 @@ def _distances(queries: np.ndarray, reference: np.ndarray, ks: tuple[int, ...], 
     distances = np.empty((len(queries), len(ks)), dtype)
     if not len(queries):
         return distances
-    # Squares must fit float32. Scaling by a power of two is exact.
+    # Squares must fit float32. Scaling by a power of two is exact, and 2^50 leaves the most room below.
     exponent = math.frexp(max(queries.max(), -queries.min(), reference.max(), -reference.min()))[1]
-    if abs(exponent) > 40:
-        queries, reference = (np.ldexp(rows, -exponent) for rows in (queries, reference))
-        return np.ldexp(_distances(queries, reference, ks, block_size), exponent)
+    if exponent > 50 and 0 < (typical := np.median(np.abs(reference).max(1))) < 2.0 ** (exponent - 80):
+        raise InputError(f"a value near 2^{exponent} leaves no digits for rows whose values are near {typical:.3g}")
+    if not -20 <= exponent <= 50:
+        queries, reference = (np.ldexp(rows, 50 - exponent) for rows in (queries, reference))
+        return np.ldexp(_distances(queries, reference, ks, block_size), exponent - 50)
 
     def points(rows: np.ndarray, count: int) -> Points:
         high = np.zeros((count, rows.shape[1]), np.float32)

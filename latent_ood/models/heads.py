@@ -6,8 +6,6 @@ from jax import Array, lax
 
 from latent_ood.models.layers import he_normal
 
-HEADS = ("linear", "cosine", "evidential")
-
 
 class CosineHead(nn.Module):
     """Equation 1 of Saha et al.: |cos| against fixed orthonormal directions, with no bias or temperature."""

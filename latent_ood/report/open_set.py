@@ -8,7 +8,7 @@ from latent_ood.report import open_set_paper as paper
 from latent_ood.report.page import Table, cell, frame, write_page
 from latent_ood.report.saved import Saved
 
-_SUPERVISION = {"dpn": "dpn (trains on OOD classes)"}
+_TITLES = {"dpn": "dpn (trains on OOD classes)", "best_ensemble": "best, an ensemble of its seeds"}
 
 
 def _paper_setting(saved: Saved) -> str | None:
@@ -28,16 +28,14 @@ def _table(saved: Saved, metric: str, name: str, title: str, caption: str) -> Ta
         return cell(100 * saved.values(metric + suffix, "test", method=method).max(), ".2f")
 
     theirs, rows = paper.FIGURES.get(_paper_setting(saved) or "", {}).get(metric), {}
-    for method in saved.summary["methods"]:
+    for method in [*saved.summary["methods"], "best_ensemble"]:
+        if percent("_mean", method) == "–":
+            continue
         row = {"mean": percent("_mean", method)}
         for source, heading in (("seeds", "95% over seeds"), ("images", "95% over test images")):
             low, high = (percent(f"_{source}_{end}", method) for end in ("low", "high"))
             row[heading] = low if low == "–" else f"{low} to {high}"
-        rows[_SUPERVISION.get(method, method)] = row | (
-            {"the paper's": cell(theirs.get(method), ".2f")} if theirs else {}
-        )
-    if len(saved.values(metric, "test", method="best_ensemble")):
-        rows["best, scores averaged over seeds (an ensemble)"] = {"mean": percent("", "best_ensemble")}
+        rows[_TITLES.get(method, method)] = row | ({"the paper's": cell(theirs.get(method), ".2f")} if theirs else {})
     return Table(name, title, caption, frame(rows))
 
 
@@ -70,7 +68,13 @@ def write_report(folder: Path) -> Path:
             _table(
                 saved, "auroc", "table2", "Table 2. AUROC", f"Unknown against known images, in percent. {intervals}"
             ),
-            _table(saved, "accuracy", "accuracy", "Accuracy", "On the known classes' test images, in percent."),
+            _table(
+                saved,
+                "accuracy",
+                "accuracy",
+                "Accuracy",
+                "On known classes, in percent. Over test images it is Wilson's interval.",
+            ),
             figures.roc_curves(saved, arrays),
             figures.histograms(saved, arrays),
             figures.latent_space(saved, arrays),
@@ -78,8 +82,9 @@ def write_report(folder: Path) -> Path:
         ],
         title="Open-set detection" + (f": UC Merced, Setting {setting}" if setting else ""),
         subtitle=(
-            f"{config['num_seeds']} seeds of a {model['backbone']} ({start}), {config['train']['epochs']} epochs, averaged "
-            f"over {model['views']} views. After Saha et al., “Compact feature representation for unsupervised OOD detection”."
+            f"{config['num_seeds']} seeds of a {model['backbone']} ({start}), {config['train']['epochs']} epochs, "
+            f"averaged over {model['views']} views. After Saha et al., “Compact feature representation for "
+            "unsupervised OOD detection”."
         ),
         banner="This run uses the development part of the images only." if data["part"] == "development" else "",
         notes=notes + saved.summary["notes"],

@@ -46,8 +46,8 @@ def latent_space(saved: Saved, arrays: Arrays) -> Picture:
     axis.set_axis_off()
     axis.legend(frameon=False, loc="upper right")
     caption = (
-        f"Test images, for {saved.summary['mapped']}. Each class pulls an image toward its spoke's end by their squared "
-        "cosine, so an image on a class's subspace lies at the tip and one far from all lies at the centre."
+        f"Test images, for {saved.summary['mapped']}. Each class pulls an image toward its spoke's end by their "
+        "squared cosine, so an image on a class's subspace lies at the tip and one far from all lies at the centre."
     )
     return Picture("latent", "The latent space", caption, figure)
 

@@ -31,6 +31,6 @@ def save(figure: "Figure", stem: Path) -> bytes:
         text.set_parse_math(False)  # a dollar sign in a class or file name is just that
     for suffix in (".pdf", ".png"):
         with replacing(stem.with_suffix(suffix)) as partial:
-            figure.savefig(partial, dpi=130)
+            figure.savefig(partial, dpi=120, bbox_inches="tight")
         figure.set_layout_engine("none")  # the first drawing settled the layout
     return stem.with_suffix(".png").read_bytes()

@@ -34,8 +34,9 @@ def write_report(folder: Path) -> Path:
     saved = Saved(folder)
     config, (name, banner) = saved.config, _DATA[saved.config["data"]["name"]]
     subtitle = (
-        f"{config['num_seeds']} seeds of a ResNet-{6 * config['model']['blocks'] + 2}, {config['train']['epochs']} epochs "
-        f"at σ = {config['train']['noise_sigma']:g}. After Rainey et al., “Latent space analysis and generalization to "
+        f"{config['num_seeds']} seeds of a ResNet-{6 * config['model']['blocks'] + 2}, "
+        f"{config['train']['epochs']} epochs at σ = {config['train']['noise_sigma']:g}. "
+        "After Rainey et al., “Latent space analysis and generalization to "
         "out-of-distribution data” (50 seeds of a ResNet-20, 500 epochs at σ = 1.2)."
     )
     return write_page(

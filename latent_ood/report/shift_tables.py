@@ -56,8 +56,8 @@ def outlier_rates(saved: Saved) -> Table:
         rows[saved.title_and_size(name), "all"] = {column: f"{100 * x.mean():.1f}" for column, x in rates.items()}
     noisy, clean = (saved.title(saved.summary["calibration"][rule]) for rule in ("conformal", "conformal_clean"))
     caption = (
-        f"Percent of each set flagged at α = {saved.config['analysis']['alpha']:g}, for each instance and as the mean of "
-        "all seeds. Algorithm 1 takes its threshold from the reference itself, and promises nothing for new chips. "
+        f"Percent of each set flagged at α = {saved.config['analysis']['alpha']:g}, for each instance and as the "
+        "mean of all seeds. Algorithm 1 takes its threshold from the reference, and promises nothing for new chips. "
         f"The conformal thresholds come from held-out chips ({noisy}; {clean}), and flag at most α of chips "
         f"like those, on average.{_paper_note(saved, ', under Algorithm 1 at α = 0.01')}"
     )
@@ -115,9 +115,9 @@ def correlations(saved: Saved) -> Table:
         headings = [f"{part}, k={k}" for k in paper.KS for part in "rp"]
         rows[saved.title(name)] = cells | _paper_cells(saved, headings, theirs, [".2f"] * 6)
     caption = (
-        f"Pearson's r over {len(saved.values('accuracy', 'reference'))} seeds between mean class accuracy and the share "
-        "of inliers under Algorithm 1, with its two-sided p-value. A dash means fewer than three seeds, or a figure "
-        f"that is the same for all.{_paper_note(saved, ', over 50 seeds')}"
+        f"Pearson's r over {len(saved.values('accuracy', 'reference'))} seeds between mean class accuracy and the "
+        "share of inliers under Algorithm 1, with its two-sided p-value. A dash means fewer than three seeds, or a "
+        f"figure that is the same for all.{_paper_note(saved, ', over 50 seeds')}"
     )
     return Table("table4", "Table 4. Do inliers predict accuracy?", caption, frame(rows))
 
@@ -126,7 +126,7 @@ def divergences(saved: Saved) -> Table:
     rows = {saved.title(name): _spread(saved.values("divergence", name)) for name in saved.summary["tests"]}
     caption = (
         "Between each set's unit-length latents and the reference's, over all seeds: 0 for one distribution, 1 for "
-        f"separable ones. Both sides have the same number of chips, up to {saved.config['analysis']['divergence_size']:,}, "
-        "with one image of each."
+        "separable ones. Both sides have the same number of chips, up to "
+        f"{saved.config['analysis']['divergence_size']:,}, with one image of each."
     )
     return Table("divergence", "Henze-Penrose divergence", caption, frame(rows))

@@ -86,6 +86,8 @@ def finalize(config: ConfigDict, overrides: dict[str, str]) -> ConfigDict:
     flat = settings.flatten(config)
     keys = ("data.root", "run.cache", "optional.coil", "optional.mstar30", "optional.sample")
     paths = {key: flat[key] for key in keys if flat.get(key, "") not in ("", "auto", "none")}
+    if flat.get("model.weights", "none") != "none" and Path(config.model.weights).expanduser().exists():
+        paths["model.weights"] = config.model.weights
     # Links are not followed: optional sets are sought beside the root as it was named.
     absolute = {key: os.path.abspath(Path(path).expanduser()) for key, path in paths.items() if path[:5] != "tfds:"}  # noqa: PTH100
     return settings.with_values(config, absolute)
@@ -99,5 +101,7 @@ def _check_open_set(config: ConfigDict) -> None:
         raise InputError("dpn trains on the classes of data.outliers: name some, or leave dpn out of methods")
     if model.backbone == "resnet20" and model.weights != "none":
         raise InputError("model.weights must be none for resnet20, which has no published weights")
+    if model.frozen_blocks and config.train.crop < 1:
+        raise InputError("train.crop must be 1 with frozen blocks, whose output is computed once for each view")
     if model.frozen_blocks and model.weights == "none":
         raise InputError("model.frozen_blocks must be 0 without model.weights: random layers are not worth freezing")

@@ -72,7 +72,7 @@ def _key(seed: Array | int, stream: int, counter: Array | int) -> Array:
 def initial_state(recipe: Recipe, seed: int, examples: Examples) -> State:
     # Not jitted: one program with every layer's random draw takes many seconds to compile.
     key = _key(seed, _INIT, 0)
-    batch = jax.eval_shape(lambda: recipe.augment(key, examples.inputs[0])[None])
+    batch = jax.eval_shape(lambda one: recipe.augment(key, one)[None], examples.inputs[0])
     variables = dict(recipe.model.lazy_init(key, batch))
     for kind, layers in (recipe.pretrained or {}).items():
         variables[kind] = {name: layers.get(name, own) for name, own in variables[kind].items()}

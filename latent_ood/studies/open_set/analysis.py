@@ -1,6 +1,6 @@
 """From each seed's scores to the study's figures and their intervals."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,24 +29,31 @@ def method_rows(method: str, outcomes: Mapping[int, Outcome], labels: np.ndarray
     for seed, outcome in outcomes.items():
         yield Row("mean_class_accuracy", mean_class_accuracy(outcome.predictions, labels), seed, "test", method)
     known, unknown, predictions = map(np.stack, zip(*outcomes.values(), strict=True))
-    figures: dict[str, tuple[Callable[..., Any], list[np.ndarray]]] = {
-        "auroc": (auroc, [known, unknown]),
-        "accuracy": (np.mean, [predictions == labels]),
-    }
-    for metric, (statistic, samples) in figures.items():
-        values = np.array(list(map(statistic, *samples)))
-        yield from (Row(metric, value, seed, "test", method) for seed, value in zip(outcomes, values, strict=True))
-        summary = {"mean": values.mean()}
-        # Two kinds of doubt: other test images for these seeds, and other seeds on these images.
-        summary["images_low"], summary["images_high"] = bootstrap_interval(
-            lambda *drawn, statistic=statistic: np.mean(list(map(statistic, *drawn))), *samples, resamples=resamples
-        )
-        if len(values) > 1:
-            margin = stats.t.ppf(0.975, len(values) - 1) * values.std(ddof=1) / np.sqrt(len(values))
-            summary["seeds_low"], summary["seeds_high"] = np.clip(values.mean() + np.array([-margin, margin]), 0, 1)
-        yield from (Row(f"{metric}_{name}", value, None, "test", method) for name, value in summary.items())
+    correct = predictions == labels
+    # Wilson's interval, since a bootstrap of nearly all correct answers shrinks to nothing.
+    wilson = stats.binomtest(round(correct.mean(0).sum()), len(labels)).proportion_ci(method="wilson")
+    yield from _summary("accuracy", method, dict(zip(outcomes, correct.mean(1), strict=True)), wilson)
+
+    def interval(known: np.ndarray, unknown: np.ndarray) -> np.ndarray:
+        return bootstrap_interval(lambda *drawn: np.mean(list(map(auroc, *drawn))), known, unknown, resamples=resamples)
+
+    yield from _summary(
+        "auroc", method, dict(zip(outcomes, map(auroc, known, unknown), strict=True)), interval(known, unknown)
+    )
     if method == "best" and len(outcomes) > 1:
-        yield Row("auroc", auroc(known.mean(0), unknown.mean(0)), None, "test", "best_ensemble")
+        known, unknown = known.mean(0, keepdims=True), unknown.mean(0, keepdims=True)
+        yield from _summary("auroc", "best_ensemble", {None: auroc(known[0], unknown[0])}, interval(known, unknown))
+
+
+def _summary(metric: str, method: str, by_seed: Mapping[Any, float], over_images: Any) -> Iterator[Row]:
+    """Two kinds of doubt: other test images for these seeds, and other seeds on these images."""
+    yield from (Row(metric, value, seed, "test", method) for seed, value in by_seed.items())
+    values = np.array(list(by_seed.values()))
+    summary = {"mean": values.mean(), "images_low": over_images[0], "images_high": over_images[1]}
+    if len(values) > 1:
+        margin = stats.t.ppf(0.975, len(values) - 1) * values.std(ddof=1) / np.sqrt(len(values))
+        summary["seeds_low"], summary["seeds_high"] = np.clip(values.mean() + np.array([-margin, margin]), 0, 1)
+    yield from (Row(f"{metric}_{name}", value, None, "test", method) for name, value in summary.items())
 
 
 def latent_map(embeddings: Mapping[str, Embedding]) -> dict[str, np.ndarray]:

@@ -26,10 +26,10 @@ from latent_ood.trained import View, frozen_view
 @dataclass(frozen=True)
 class OpenSetData:
     classes: tuple[str, ...]
-    pretrained: Pretrained | None
     images: LabelledImages  # every image of the setting's classes
     rows: dict[str, np.ndarray]  # of `images`, for the parts "train", "test", "unknown" and "outliers"
     lossy: bool  # whether any file is a JPEG
+    pretrained: Pretrained | None = None
 
     def labels(self, part: str) -> np.ndarray:
         return np.array([self.classes.index(name) for name in self.images.names[self.rows[part]]], np.int32)
@@ -37,10 +37,11 @@ class OpenSetData:
     def record(self) -> dict[str, Any]:
         pixels = self.images.images
         trained_on = pixels[self.rows["train"]], self.labels("train"), pixels[self.rows["outliers"]]
-        return training_record(self.classes, PhotoPreprocessing(pixels.shape[1]), *trained_on)
+        weights = [] if self.pretrained is None else jax.tree.leaves(self.pretrained.variables)
+        return training_record(self.classes, PhotoPreprocessing(pixels.shape[1]), *trained_on, *weights)
 
 
-def load_data(config: ConfigDict, pretrained: Pretrained | None) -> OpenSetData:
+def load_data(config: ConfigDict) -> OpenSetData:
     data = config.data
     if not data.root.startswith("tfds:") and not (data.root and Path(data.root).exists()):
         lack = f"{data.root} does not exist" if data.root else "data.root is not set"
@@ -68,9 +69,7 @@ def load_data(config: ConfigDict, pretrained: Pretrained | None) -> OpenSetData:
     lossy = any(
         file.name.lower().endswith((".jpg", ".jpeg")) for name in names for file in files[photos.class_key(name)]
     )
-    return OpenSetData(
-        data.known, pretrained, images, {name: np.flatnonzero(rows) for name, rows in parts.items()}, lossy
-    )
+    return OpenSetData(data.known, images, {name: np.flatnonzero(rows) for name, rows in parts.items()}, lossy)
 
 
 class FrozenViews:

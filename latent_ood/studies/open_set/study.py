@@ -37,7 +37,7 @@ class Prepared:
 
 
 def prepare(config: ConfigDict, workdir: Workdir) -> Prepared:
-    data = load_data(config, None)
+    data = load_data(config)
     if config.model.weights != "none":
         # The workdir's own copy needs no network, and cannot change under the seeds that are already trained.
         stored = workdir.pretrained.exists()

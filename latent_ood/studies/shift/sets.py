@@ -157,7 +157,7 @@ def _paired(
     notes.append(
         f"The conformal thresholds are cross-fitted over the {len(held_out)} held-out chips ({titles[0]}, 17°) "
         f"in {config.analysis.folds} folds: those chips get the threshold of the other folds, and all other "
-        "images the threshold of all folds. Their own rate is thus near α by construction."
+        "images the threshold of all folds. Their own rate is thus near or below α by construction."
     )
     paired = np.array_equal(source.names, target.names) and np.array_equal(source.elevations, target.elevations)
     return ShiftData(

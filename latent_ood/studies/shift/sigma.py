@@ -22,23 +22,26 @@ from latent_ood.workdir import Workdir, require_ours
 def search(config: ConfigDict, folder: Path, sigmas: Sequence[float]) -> pd.Series:
     """Trains every seed at each σ, in a workdir each. Returns the mean validation accuracy by σ."""
     require_ours(folder, "search.json")
-    runs = {
-        sigma: (with_values(config, {"train.noise_sigma": sigma}), Workdir(folder / f"sigma_{sigma}"))
-        for sigma in sorted(sigmas)
-    }
     data = load_data(config)
-    # Earlier levels too: one folder must not mix two recipes.
+
+    def config_at(sigma: float) -> ConfigDict:
+        return with_values(config, {"train.noise_sigma": sigma})
+
+    # Levels from earlier commands stay in the search, so one folder must not mix two recipes.
+    workdirs = {sigma: Workdir(folder / f"sigma_{sigma}") for sigma in sigmas}
     for earlier in (Workdir(file.parent) for file in folder.glob("sigma_*/config.json")):
-        earlier.check(with_values(config, {"train.noise_sigma": earlier.read()[0].train.noise_sigma}), data.record())
+        sigma = earlier.read()[0].train.noise_sigma
+        earlier.check(config_at(sigma), data.record())
+        workdirs[sigma] = earlier
 
     frames = []
     with Workdir(folder).lock():
-        write_json(folder / "search.json", {"sigmas": list(runs), "validation": data.validation.title})
-        for sigma, (own_config, workdir) in runs.items():
+        write_json(folder / "search.json", {"sigmas": sorted(workdirs), "validation": data.validation.title})
+        for sigma, workdir in sorted(workdirs.items()):
             print(f"sigma {sigma:g}", flush=True)
             with workdir.lock():
-                workdir.write(own_config, data.record())
-                train(own_config, data, workdir)
+                workdir.write(config_at(sigma), data.record())
+                train(config_at(sigma), data, workdir)
             for seed in range(config.num_seeds):
                 embedding = load_model(workdir.path, seed).embed(data.validation.images)
                 if np.isfinite(embedding.logits).all():

@@ -9,7 +9,9 @@ from ml_collections import ConfigDict
 from latent_ood.data import mstar, sample
 from latent_ood.data.coil import load_coil
 from latent_ood.data.downloads import MSTAR_PLACE, download_command
+from latent_ood.data.images import image_files
 from latent_ood.data.labelled import LabelledImages
+from latent_ood.data.photos import class_key
 from latent_ood.errors import InputError
 
 _MSTAR_VEHICLES = ("2s1", "bmp2", "brdm2", "btr60", "btr70", "d7", "t62", "t72", "zil131", "zsu23")
@@ -21,8 +23,10 @@ def required_sample(config: ConfigDict) -> tuple[LabelledImages, LabelledImages]
     folders = [Path(root, sample.FOLDERS[form], domain) for domain in ("synth", "real")]
     if not root or not all(folder.is_dir() for folder in folders):
         lack = f"{root} has no {sample.FOLDERS[form]}/{{synth,real}}" if root else "data.root is not set"
-        out = root if root and not Path(root).exists() else "DATA/sample"
-        command = download_command(f"sample_{form}".removesuffix("_qpm"), out)
+        name = f"sample_{form}".removesuffix("_qpm")
+        command = download_command(
+            name, root if root and not Path(root).exists() else Path(root or "DATA/_").parent / name
+        )
         raise InputError(f"{lack}. Get SAMPLE with `{command}`, and give that folder as --config.data.root")
     simulated, measured = (sample.load_sample(folder, form, config.data.size) for folder in folders)
     return simulated, measured
@@ -44,7 +48,7 @@ def required_mstar(config: ConfigDict) -> tuple[LabelledImages, LabelledImages]:
 
 
 def optional_coil(config: ConfigDict, notes: list[str]) -> np.ndarray | None:
-    folder = _optional_folder(config, "coil")
+    folder = _optional_folder(config, "coil", "coil100", lambda path: bool(image_files(path)))
     if folder is None:
         notes.append(
             f"COIL-100 is left out. Get it with `{download_command('coil100', 'DATA/coil100')}`, {_hint('coil')}"
@@ -54,7 +58,7 @@ def optional_coil(config: ConfigDict, notes: list[str]) -> np.ndarray | None:
 
 
 def optional_mstar30(config: ConfigDict, classes: tuple[str, ...], notes: list[str]) -> LabelledImages | None:
-    folder = _optional_folder(config, "mstar30")
+    folder = _optional_folder(config, "mstar30", "mstar30", mstar.has_phoenix_files)
     if folder is None:
         notes.append(f"MSTAR at 30° is left out. Get its raw files from {MSTAR_PLACE}, {_hint('mstar30')}")
         return None
@@ -68,7 +72,7 @@ def optional_measured_sample(config: ConfigDict, notes: list[str]) -> LabelledIm
         known = [(root / folder / "real", form) for form, folder in sample.FOLDERS.items()]
         return [pair for pair in [*known, (root / "real", config.optional.sample_format)] if pair[0].is_dir()]
 
-    root = _optional_folder(config, "sample", lambda folder: bool(layouts(folder)))
+    root = _optional_folder(config, "sample", "sample", lambda folder: bool(layouts(folder)))
     if root is None:
         command = download_command("sample", "DATA/sample")
         notes.append(f"SAMPLE's measured chips are left out. Get them with `{command}`, {_hint('sample')}")
@@ -84,14 +88,14 @@ def _hint(key: str) -> str:
     return f"and give the folder as `--config.optional.{key}`."
 
 
-def _optional_folder(config: ConfigDict, key: str, fits: Callable[[Path], bool] = Path.is_dir) -> Path | None:
-    """`optional.KEY` is a path, "none", or "auto": a folder beside `data.root` whose name starts with KEY."""
+def _optional_folder(config: ConfigDict, key: str, prefix: str, fits: Callable[[Path], bool]) -> Path | None:
+    """`optional.KEY` is a path, "none", or "auto": a folder beside `data.root` with that prefix that `fits`."""
     setting = config.optional[key]
     if setting in ("none", "") or (setting == "auto" and not config.data.root):
         return None
     if setting == "auto":
-        beside = sorted(Path(config.data.root).parent.glob("*"))
-        return next((path for path in beside if path.name.lower().startswith(key) and fits(path)), None)
+        beside = sorted(path for path in Path(config.data.root).parent.glob("*") if path.is_dir())
+        return next((path for path in beside if class_key(path.name).startswith(prefix) and fits(path)), None)
     if not Path(setting).is_dir():
         raise InputError(f"optional.{key}: {setting} is not a folder")
     return Path(setting)
