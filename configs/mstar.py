@@ -20,7 +20,8 @@ def get_config() -> ConfigDict:
     config.train.schedule = "cosine"
     config.train.noise_sigma = 0.2
     config.train.noise_probability = 0.5
-    config.train.max_shift = 2
+    config.train.max_shift = 3
+    config.train.max_contrast = 0.2
     config.train.label_smoothing = 0.1
     config.train.bn_momentum = 0.95
     return config

@@ -25,6 +25,7 @@ def get_config() -> ConfigDict:
                 "noise_sigma": 1.2,
                 "noise_probability": 1.0,
                 "max_shift": 0,
+                "max_contrast": 0.0,
                 "l2": 1e-4,
                 "label_smoothing": 0.0,
                 "bn_momentum": 0.99,

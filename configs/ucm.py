@@ -5,7 +5,8 @@
 
 The argument is 1 or 2 for the paper's settings; `devN` for a random class split within the development part of the
 images, to choose recipes on; or `freshN` for another random split on all images. The paper gives no recipe: this one
-follows the same group's DPN code, and has not been run at full size.
+follows the same group's DPN code, but with ten times its learning rate, because these weights are large and learn
+slowly. It has not been run at full size.
 """
 
 import re
@@ -39,14 +40,14 @@ def get_config(setting: str = "") -> ConfigDict:
             "train": {
                 "epochs": 25,
                 "batch_size": 32,
-                "learning_rate": 1e-4,
-                "schedule": "constant",
+                "learning_rate": 1e-3,
+                "schedule": "cosine",
                 "crop": 241 / 256,
                 "l2": 0.0,
                 "bn_momentum": 0.9,
                 "dtype": "float32",
             },
             "run": {"seeds_per_device": 1, "checkpoint_seconds": 120.0, "cache": ""},
-            "analysis": {"layers": ("features", "frozen_stage3"), "k": 1, "resamples": 2000},
+            "analysis": {"layers": ("features", "frozen_stage3"), "weights": (1.0, 2.0), "k": 1, "resamples": 2000},
         }
     ).lock()

@@ -15,8 +15,7 @@ def get_config(setting: str = "") -> ConfigDict:
     config.data.size = 224
     config.model.frozen_blocks = 15
     config.train.crop = 1.0
-    config.train.epochs = 8
+    config.train.epochs = 5
     config.train.batch_size = 35
-    config.train.learning_rate = 1e-3
-    config.train.schedule = "cosine"
+    config.train.learning_rate = 2e-2
     return config

@@ -101,7 +101,7 @@ def check(config: ConfigDict, schema: Mapping[str, tuple[type, Rule]]) -> None:
         if many != isinstance(flat[key], tuple) or any(type(i) not in allowed for i in items):
             shape = f"a tuple of {element.__name__}" if many else f"of type {element.__name__}"
             raise InputError(f"{key} must be {shape}, not {flat[key]!r}")
-        if len(set(items)) < len(items):
+        if element is not float and len(set(items)) < len(items):
             raise InputError(f"{key} repeats a value: {items}")
         if not items and test is not ANYTHING[0]:
             raise InputError(f"{key} must not be empty")

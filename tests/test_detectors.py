@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy import special
+from scipy import linalg, special
 from scipy.spatial.distance import cdist
 from sklearn import metrics
 from sklearn.preprocessing import normalize
@@ -40,6 +40,23 @@ def test_knn_and_msp_match_their_definitions():
     logits = queries.logits / 20
     odds = lo.fit_detector("msp", reference, calibration=queries).score(queries.features, logits=logits)
     np.testing.assert_allclose(special.expit(-odds), special.softmax(logits, 1).max(1))
+
+
+@pytest.mark.parametrize("count", [9, 200])
+def test_layered_knn_matches_full_matrix_whitening(count):
+    reference, queries, expected = draw(count, 1), draw(99, 2), 1
+    for name, power in (("features", 1 / 3), ("frozen_stage3", 2 / 3)):
+        rows, others = (normalize(each.matrices()[name].astype(float)) for each in (reference, queries))
+        residuals = np.array(
+            [x - rows[reference.labels == y].mean(0) for x, y in zip(rows, reference.labels, strict=True)]
+        )
+        covariance = residuals.T @ residuals
+        whiten = linalg.fractional_matrix_power(
+            covariance + covariance.diagonal().mean() * np.eye(len(covariance)), -0.5
+        )
+        expected *= cdist(*(normalize((x - rows.mean(0)) @ whiten) for x in (others, rows))).min(1) ** power
+    found = lo.fit_detector("layered_knn", reference, calibration=queries).score(queries)
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
 
 
 def test_copies_are_held_out_together():

@@ -139,7 +139,7 @@ def arguments(scenes, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, command, arguments):
-    workdir, own = tmp_path_factory.mktemp("run"), {"model.frozen_blocks": 4, "num_seeds": 2, "train.epochs": 30}
+    workdir, own = tmp_path_factory.mktemp("run"), {"model.frozen_blocks": 4, "num_seeds": 2, "train.epochs": 80}
     command(
         "train", "--config=ucm_cpu:1", f"--workdir={workdir}", *arguments, *flags(own | {"train.learning_rate": 0.01})
     )
@@ -170,7 +170,7 @@ def test_class_names_stay_text_and_the_paper_stays_out_of_other_settings(finishe
 def test_best_is_the_public_detector_on_the_public_model(finished, scenes):
     model, data = lo.load_model(finished, seed=1), loaded(scenes)
     train, test = (model.embed(data.images.images[data.rows[part]]) for part in ("train", "test"))
-    detector = lo.fit_detector("layered_knn", train, calibration=test, alpha=0.1)
+    detector = lo.fit_detector("layered_knn", train, labels=data.labels("train"), calibration=test, alpha=0.1)
     found = detector.score(model.embed(scenes / "Images/river"))
     np.testing.assert_allclose(found, np.load(finished / "scores.npz")["best/unknown"][1], rtol=1e-3)
     assert detector.is_outlier(model.embed(scenes / "Images/river")).mean() > 0.8
@@ -184,7 +184,7 @@ def test_evaluate_reuses_the_frozen_stages(finished, tmp_path, command, refusal)
     )
     assert set(pd.read_csv(tmp_path / "results.csv").method) == {"softmax"}
     assert {path: path.stat().st_mtime_ns for path in (finished / "cache/frozen").iterdir()} == entries
-    assert "stage9" in refusal("evaluate", f"--workdir={finished}", "--config.analysis.layers=stage9")
+    assert "stage9" in refusal("evaluate", f"--workdir={finished}", "--config.analysis.layers=features,stage9")
 
 
 def test_the_full_fine_tune_moves_the_stem_and_keeps_the_frozen_copy(tmp_path, command, arguments):

@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from latent_ood.models.resnet20 import ResNet20
 from latent_ood.training import checkpoints
-from latent_ood.training.augment import clipped_noise, random_shift
+from latent_ood.training.augment import clipped_noise, random_contrast, random_shift
 from latent_ood.training.loop import train_seeds
 from latent_ood.training.seeds import SeedTrainer
 from latent_ood.training.step import Examples, Recipe, balanced_weights, batch_loss, initial_state
@@ -125,3 +125,12 @@ def test_shifts_cover_their_range():
     image[4, 4] = 1
     moved = jax.vmap(lambda key: random_shift(key, image, 1))(jax.random.split(jax.random.key(0), 200))
     assert {tuple(place) for place in np.argwhere(moved)[:, 1:3]} == {(i, j) for i in (3, 4, 5) for j in (3, 4, 5)}
+
+
+def test_contrast_spans_its_gains_and_gammas():
+    image = np.float32([-1, 2 / np.e - 1, 2 / np.e**2 - 1]).reshape(3, 1, 1)
+    drawn = jax.vmap(lambda key: random_contrast(key, image, 0.2))(jax.random.split(jax.random.key(0), 500))
+    black, first, second = (np.asarray(drawn).reshape(-1, 3).T + 1) / 2
+    assert not black.any()
+    for logarithms in (np.log(np.log(first / second)), np.log(first**2 / second)):
+        assert (logarithms.min(), logarithms.max()) == pytest.approx((-0.2, 0.2), abs=0.01)

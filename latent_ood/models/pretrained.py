@@ -15,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 from latent_ood.errors import InputError
 from latent_ood.files import replacing
+from latent_ood.models.heads import keeps_last_relu
 from latent_ood.models.resnet50 import FrozenStages, ResNet50
 
 _NORM_PARTS = {
@@ -47,11 +48,15 @@ class Pretrained:
     def frozen_stages(self, frozen_blocks: int) -> FrozenStages:
         return FrozenStages(self.depths, self.width, frozen_blocks)
 
-    def backbone(self) -> dict[str, Any]:
-        return {
-            kind: {name: layer for name, layer in layers.items() if name != "head"}
-            for kind, layers in self.variables.items()
-        }
+    def backbone(self, head: str) -> dict[str, Any]:
+        """The variables that fine-tuning under `head` starts from."""
+        variables = jax.tree.map(np.asarray, self.variables)  # new dicts around the same arrays
+        del variables["params"]["head"]
+        if not keeps_last_relu(head):
+            # The last offsets are far below zero, to make the ReLU sparse. Without it they would drown the latent.
+            last = variables["params"][f"stage4_{self.depths[-1] - 1}"]["conv3"]
+            last.update(offset=np.zeros_like(last["offset"]), scale=np.full_like(last["scale"], 0.5))
+        return variables
 
     def save(self, path: Path) -> None:
         with replacing(path) as partial:

@@ -40,6 +40,7 @@ _SHIFT: Schema = {
     "train.noise_sigma": (float, at_least(0)),
     "train.noise_probability": (float, _SHARE),
     "train.max_shift": (int, at_least(0)),
+    "train.max_contrast": (float, FRACTION_OR_ZERO),
     "train.label_smoothing": (float, FRACTION_OR_ZERO),
     "optional.coil": (str, ANYTHING),
     "optional.mstar30": (str, ANYTHING),
@@ -67,6 +68,7 @@ _OPEN_SET: Schema = {
     "train.crop": (float, (lambda share: 0.1 <= share <= 1, "from 0.1 to 1")),
     "run.cache": (str, ANYTHING),
     "analysis.layers": (tuple[str, ...], (bool, "layer names")),
+    "analysis.weights": (tuple[float, ...], POSITIVE),
     "analysis.k": (int, at_least(1)),
     "analysis.resamples": (int, at_least(100)),
 }
@@ -99,6 +101,8 @@ def _check_open_set(config: ConfigDict) -> None:
         raise InputError("data.known needs at least two classes, and data.unknown at least one")
     if "dpn" in config.methods and not data.outliers:
         raise InputError("dpn trains on the classes of data.outliers: name some, or leave dpn out of methods")
+    if len(config.analysis.weights) != len(config.analysis.layers):
+        raise InputError(f"analysis.weights needs one value for each of analysis.layers, {config.analysis.layers}")
     if model.backbone == "resnet20" and model.weights != "none":
         raise InputError("model.weights must be none for resnet20, which has no published weights")
     if model.frozen_blocks and config.train.crop < 1:

@@ -19,11 +19,21 @@ def random_shift(key: Array, image: Float[Array, "h w c"], limit: int) -> Float[
     return lax.dynamic_slice(padded, (row, column, 0), image.shape)
 
 
-def shift_and_noise(key: Array, image: Array, max_shift: int, sigma: float, probability: float) -> Array:
-    """A shift, then noise with that probability. A network that never sees a clean chip does poorly on them."""
-    shift_key, noise_key, coin_key = jax.random.split(key, 3)
+def random_contrast(key: Array, image: Float[Array, "h w c"], limit: float) -> Float[Array, "h w c"]:
+    """A gain and a gamma, each between exp(-limit) and exp(limit), so that brightness cannot give the class away."""
+    gain, gamma = jnp.exp(jax.random.uniform(key, (2,), minval=-limit, maxval=limit))
+    return jnp.minimum(2 * gain * jnp.maximum((image + 1) / 2, 0) ** gamma - 1, 1.0)
+
+
+def augment_chip(
+    key: Array, image: Array, max_shift: int, max_contrast: float, noise_sigma: float, noise_probability: float
+) -> Array:
+    """A shift, a change of contrast, then perhaps noise. The paper's recipe is noise alone, on every chip."""
+    shift_key, contrast_key, noise_key, coin_key = jax.random.split(key, 4)
     image = random_shift(shift_key, image, max_shift) if max_shift else image
-    return jnp.where(jax.random.bernoulli(coin_key, probability), clipped_noise(noise_key, image, sigma), image)
+    image = random_contrast(contrast_key, image, max_contrast) if max_contrast else image
+    noisy = clipped_noise(noise_key, image, noise_sigma)
+    return jnp.where(jax.random.bernoulli(coin_key, noise_probability), noisy, image)
 
 
 def crop_and_flip(key: Array, image: Float[Array, "h w c"], share: float) -> Float[Array, "h w c"]:

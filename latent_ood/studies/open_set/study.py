@@ -20,7 +20,7 @@ from latent_ood.studies.open_set import analysis
 from latent_ood.studies.open_set.methods import LOSSES, METHODS, networks
 from latent_ood.studies.open_set.sets import FrozenViews, OpenSetData, load_data
 from latent_ood.studies.results import provenance, write_results
-from latent_ood.trained import build_network, load_model, require_trained
+from latent_ood.trained import OPEN_SET_HEADS, build_network, load_model, require_trained
 from latent_ood.training.augment import crop_and_flip, random_view
 from latent_ood.training.loop import train_seeds
 from latent_ood.training.step import Examples, Recipe, balanced_weights
@@ -75,7 +75,7 @@ def train(config: ConfigDict, prepared: Prepared, workdir: Workdir) -> None:
             model=build_network(config, len(data.classes), name, data.pretrained, dtype),
             augment=random_view if config.model.frozen_blocks else partial(crop_and_flip, share=crop),
             loss=LOSSES[name],
-            pretrained=data.pretrained and data.pretrained.backbone(),
+            pretrained=data.pretrained and data.pretrained.backbone(OPEN_SET_HEADS[name]),
             **options,
         )
         outliers = frozen.inputs("outliers") if name == "dpn" else None
@@ -101,7 +101,7 @@ def analyse(config: ConfigDict, prepared: Prepared, workdir: Workdir, out: Path)
     data, notes = prepared.data, []
     outcomes: dict[str, dict[int, analysis.Outcome]] = {name: {} for name in config.methods}
     arrays: dict[str, np.ndarray] = {}
-    mapped = ""
+    mapped, layers = "", dict(zip(config.analysis.layers, config.analysis.weights, strict=True))
     runs = [(network, seed) for network in networks(config.methods) for seed in range(config.num_seeds)]
     for network, seed in tqdm(runs, "analysing", unit="network"):
         model, users = load_model(workdir.path, seed, network), [m for m in outcomes if METHODS[m].network == network]
@@ -115,7 +115,7 @@ def analyse(config: ConfigDict, prepared: Prepared, workdir: Workdir, out: Path)
         parts["train"] = replace(parts["train"], labels=data.labels("train")) if fits else parts["test"][:0]
         for name in users:
             detector = detectors.METHODS[METHODS[name].detector]
-            options = {"layers": config.analysis.layers, "k": config.analysis.k} if name == "best" else {}
+            options = {"layers": layers, "k": config.analysis.k} if name == "best" else {}
             state = detector.fit(parts["train"], **options)
             known, unknown = (detector.score(state, parts[part]) for part in ("test", "unknown"))
             outcomes[name][seed] = analysis.Outcome(known, unknown, parts["test"].logits.argmax(1))

@@ -17,7 +17,7 @@ from latent_ood.studies.results import Row, provenance, write_results
 from latent_ood.studies.shift import analysis
 from latent_ood.studies.shift.sets import ShiftData, add_noise, load_data
 from latent_ood.trained import TrainedModel, build_network, load_model, require_trained
-from latent_ood.training.augment import shift_and_noise
+from latent_ood.training.augment import augment_chip
 from latent_ood.training.loop import train_seeds
 from latent_ood.training.losses import cross_entropy
 from latent_ood.training.step import Examples, Recipe, balanced_weights
@@ -32,15 +32,11 @@ def prepare(config: ConfigDict, workdir: Workdir) -> ShiftData:
 
 def train(config: ConfigDict, data: ShiftData, workdir: Workdir) -> None:
     options = config.train.to_dict()
+    augment_keys = ("max_shift", "max_contrast", "noise_sigma", "noise_probability")
     recipe = Recipe(
         model=build_network(config, len(data.classes), dtype=options.pop("dtype")),
         loss=partial(cross_entropy, smoothing=options.pop("label_smoothing")),
-        augment=partial(
-            shift_and_noise,
-            max_shift=options.pop("max_shift"),
-            sigma=options.pop("noise_sigma"),
-            probability=options.pop("noise_probability"),
-        ),
+        augment=partial(augment_chip, **{key: options.pop(key) for key in augment_keys}),
         **options,
     )
     labels = np.asarray(data.train.labels)
