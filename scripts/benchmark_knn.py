@@ -6,6 +6,7 @@ With a workdir, the points are its first seed's latents of the two noisy sets; o
 """
 
 import argparse
+import os
 import statistics
 import sys
 import time
@@ -13,8 +14,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import faiss
 import numpy as np
+import threadpoolctl
 from workloads import clustered_latents, float64_distances
 
 from latent_ood.kernels.knn import kth_neighbor_distance
@@ -23,6 +24,13 @@ from latent_ood.workdir import Workdir
 
 
 def faiss_distance(queries: np.ndarray, reference: np.ndarray, k: int) -> np.ndarray:
+    if "faiss" not in sys.modules:
+        # FAISS' old OpenBLAS takes a newer CPU for a Pentium 4, and runs four times slower. NumPy's knows better.
+        for library in threadpoolctl.threadpool_info():
+            if library["internal_api"] == "openblas":
+                os.environ.setdefault("OPENBLAS_CORETYPE", library["architecture"])
+    import faiss
+
     index = faiss.IndexFlatL2(reference.shape[1])
     index.add(reference)
     return np.sqrt(np.maximum(index.search(queries, k)[0][:, -1], 0))

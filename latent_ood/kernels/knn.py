@@ -8,7 +8,7 @@ from the origin, so queries that fail are tried again around a nearby origin, an
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -23,10 +23,6 @@ from latent_ood.kernels.rows import as_rows
 _TOLERANCE = 4e-5  # relative, on a distance
 _WINDOW = 3  # ranks on each side of k that are measured again
 _RETRY_QUERIES = 64
-import os
-
-_CPU_QUERIES = int(os.environ.get("QB", 256))
-_LANES = int(os.environ.get("LANES", 2))
 
 # Points as a sum of float32 arrays: one for float32 input; for float64 a second, with what the first rounds off.
 Points = tuple[Any, ...]
@@ -34,7 +30,7 @@ Points = tuple[Any, ...]
 
 class _Index(NamedTuple):
     origin: Points
-    blocks: Array  # [blocks, rows, width], relative to the origin
+    blocks: Array  # [blocks, width, rows], relative to the origin
     half_norms: Array  # [blocks, rows]; infinite for padding
 
 
@@ -108,7 +104,7 @@ def _distances(queries: np.ndarray, reference: np.ndarray, ks: tuple[int, ...], 
     mean = reference[:: max(1, count // 256)].mean(0, keepdims=True)  # any central point will do
     index = _build_index(padded, count, points(mean, 1), blocks)
 
-    most = _CPU_QUERIES if jax.default_backend() == "cpu" else 4096
+    most = 512 if jax.default_backend() == "cpu" else 4096
     size = min(most, block_size, 1 << (len(queries) - 1).bit_length())
     starts = range(0, len(queries), size)
     found = [_search(points(queries[start : start + size], size), padded, index, ks) for start in starts]
@@ -157,19 +153,21 @@ def _minus(a: Points, b: Points) -> Array:
 def _build_index(reference: Points, count: int, origin: Points, blocks: int) -> _Index:
     rows = _minus(reference, origin)
     half_norms = jnp.where(jnp.arange(len(rows)) < count, 0.5 * jnp.square(rows).sum(1), jnp.inf)
-    return _Index(origin, rows.reshape(blocks, -1, rows.shape[1]), half_norms.reshape(blocks, -1))
+    return _Index(origin, rows.reshape(blocks, -1, rows.shape[1]).swapaxes(1, 2), half_norms.reshape(blocks, -1))
 
 
-def _largest(scores: Array, count: int) -> tuple[Array, Array]:
-    """`top_k`, on far fewer values: the largest `count` lie in the `count` tiles with the largest maxima."""
-    rows, columns = scores.shape
+def _largest(products: Array, offsets: Array, count: int) -> tuple[Array, Array]:
+    """`top_k` of `products - offsets`. The largest `count` lie in the `count` tiles with the largest maxima."""
+    rows, columns = products.shape
     depth = math.gcd(columns, 1 << (max(1, columns // count).bit_length() - 1) // 2)
     if depth < 4:
-        return lax.top_k(scores, min(count, columns))
+        return lax.top_k(products - offsets, min(count, columns))
     tiles = columns // depth
-    _, best_tiles = lax.top_k(scores.reshape(rows, depth, tiles).max(1), count)
+    # Slice by slice, so that XLA makes one pass and never stores the differences.
+    slices = (products[:, i : i + tiles] - offsets[i : i + tiles] for i in range(0, columns, tiles))
+    _, best_tiles = lax.top_k(reduce(jnp.maximum, slices), count)
     candidates = (best_tiles[:, :, None] + tiles * jnp.arange(depth)).reshape(rows, -1)
-    return _largest_of(_pick(scores, candidates), candidates, count)
+    return _largest_of(_pick(products, candidates) - offsets[candidates], candidates, count)
 
 
 def _largest_of(scores: Array, labels: Array, count: int) -> tuple[Array, Array]:
@@ -185,9 +183,9 @@ def _shortlist(queries: Array, index: _Index, count: int) -> tuple[Array, Array]
     """The `count` nearest rows by the product: half of (the query's squared norm - the squared distance)."""
 
     def in_block(block: Array | int) -> tuple[Array, Array]:
-        products = jnp.matmul(queries, index.blocks[block].T, precision=lax.Precision.HIGHEST)
-        scores, rows = _largest(products - index.half_norms[block], count)
-        return scores, rows + block * index.blocks.shape[1]
+        products = jnp.matmul(queries, index.blocks[block], precision=lax.Precision.HIGHEST)
+        scores, rows = _largest(products, index.half_norms[block], count)
+        return scores, rows + block * index.blocks.shape[2]
 
     def merge(block: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
         scores, rows = (jnp.concatenate(pair, 1) for pair in zip(best, in_block(block), strict=True))
@@ -202,14 +200,6 @@ def _shortlist(queries: Array, index: _Index, count: int) -> tuple[Array, Array]
 @partial(jax.jit, static_argnames="ks")
 def _search(queries: Points, reference: Points, index: _Index, ks: tuple[int, ...]) -> tuple[Array, Array]:
     """Distances [m, len(ks)], and whether each query's are proven."""
-    # `top_k` takes one core. Independent lanes in one program let the CPU runtime use the others.
-    lanes = _LANES if jax.default_backend() == "cpu" and len(queries[0]) % 128 == 0 else 1
-    split = zip(*(jnp.split(part, lanes) for part in queries), strict=True)
-    distances, proven = zip(*(_search_lane(lane, reference, index, ks) for lane in split), strict=True)
-    return jnp.concatenate(distances), jnp.concatenate(proven)
-
-
-def _search_lane(queries: Points, reference: Points, index: _Index, ks: tuple[int, ...]) -> tuple[Array, Array]:
     centered = _minus(queries, index.origin)
     squared_norms = jnp.square(centered).sum(1)
     scores, rows = _shortlist(centered, index, max(ks) + _WINDOW + 1)
