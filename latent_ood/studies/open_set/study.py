@@ -75,7 +75,7 @@ def train(config: ConfigDict, prepared: Prepared, workdir: Workdir) -> None:
             model=build_network(config, len(data.classes), name, data.pretrained, dtype),
             augment=random_view if config.model.frozen_blocks else partial(crop_and_flip, share=crop),
             loss=LOSSES[name],
-            pretrained=data.pretrained and data.pretrained.backbone(OPEN_SET_HEADS[name]),
+            pretrained=data.pretrained.backbone(OPEN_SET_HEADS[name]) if data.pretrained else None,
             **options,
         )
         outliers = frozen.inputs("outliers") if name == "dpn" else None
