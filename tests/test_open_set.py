@@ -192,5 +192,5 @@ def test_the_full_fine_tune_moves_the_stem_and_keeps_the_frozen_copy(tmp_path, c
     command("train", "--config=ucm:1", f"--workdir={tmp_path}", *arguments, *flags(own))
     model = lo.load_model(tmp_path)
     before, after = (each.variables["params"]["stem"]["kernel"] for each in (model.pretrained, model))
-    assert 0 < np.abs(after - before).max() < 1e-3
+    assert 0 < np.abs(after - before).max() < 4 * load_config("ucm:1").train.learning_rate  # three Adam steps
     assert {"frozen_stage3", "stage3"} <= model.embed(np.zeros((1, 40, 40, 3), np.uint8)).layers.keys()
