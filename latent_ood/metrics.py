@@ -28,7 +28,7 @@ def roc_curve(id_scores: np.ndarray, ood_scores: np.ndarray) -> tuple[np.ndarray
     return first, second
 
 
-def bootstrap_interval(statistic: Callable[..., float], *samples: np.ndarray, resamples: int = 2000) -> np.ndarray:
+def bootstrap_interval(statistic: Callable[..., Any], *samples: np.ndarray, resamples: int = 2000) -> np.ndarray:
     """A 95% percentile interval. Each sample is redrawn along its last axis, so leading axes stay paired."""
     rng = np.random.RandomState(0)
     values = [
