@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from latent_ood.errors import InputError
-from latent_ood.kernels.rows import as_rows
+from latent_ood.kernels.rows import as_rows, zero_padded
 
 _TOLERANCE = 4e-5  # relative, on a distance
 _WINDOW = 3  # ranks on each side of k that are measured again
@@ -94,9 +94,8 @@ def _distances(queries: np.ndarray, reference: np.ndarray, ks: tuple[int, ...], 
         return np.ldexp(_distances(queries, reference, ks, block_size), exponent - 50)
 
     def points(rows: np.ndarray, count: int) -> Points:
-        high = np.zeros((count, rows.shape[1]), np.float32)
-        high[: len(rows)] = rows
-        return (high,) if dtype == np.float32 else (high, *_remainder(rows, high))
+        high = zero_padded(rows, count)
+        return (high,) if dtype == np.float32 else (high, zero_padded(rows - high[: len(rows)], count))
 
     count = len(reference)
     blocks, block_rows = _block_shape(max(count, max(ks) + _WINDOW + 1), block_size)
@@ -129,12 +128,6 @@ def _distances(queries: np.ndarray, reference: np.ndarray, ks: tuple[int, ...], 
         distances[group[proven]] = values[proven]
         pending = pending[~np.isin(pending, group[proven])]
     return distances
-
-
-def _remainder(rows: np.ndarray, high: np.ndarray) -> Points:
-    low = np.zeros_like(high)
-    low[: len(rows)] = rows - high[: len(rows)]
-    return (low,)
 
 
 def _block_shape(count: int, block_size: int) -> tuple[int, int]:

@@ -30,12 +30,15 @@ def unit_rows(rows: np.ndarray) -> np.ndarray:
     return (rows / np.where(lengths > 0, lengths, 1)).astype(rows.dtype)
 
 
+def zero_padded(rows: np.ndarray, count: int, dtype: Any = np.float32) -> np.ndarray:
+    """A copy of `rows` with zero rows after them, `count` in all."""
+    padded = np.zeros((count, *rows.shape[1:]), dtype)
+    padded[: len(rows)] = rows
+    return padded
+
+
 def map_blocks(function: Callable[[np.ndarray], Any], rows: np.ndarray, block_size: int = 1024) -> np.ndarray:
     """Applies a jitted function of rows to float32 blocks of few distinct shapes, so that it seldom compiles."""
     size = min(block_size, max(8, 1 << (len(rows) - 1).bit_length()))
-    results = []
-    for start in range(0, max(len(rows), 1), size):
-        block = np.zeros((size, rows.shape[1]), np.float32)
-        block[: len(rows) - start] = rows[start : start + size]
-        results.append(function(block))
+    results = [function(zero_padded(rows[start : start + size], size)) for start in range(0, max(len(rows), 1), size)]
     return np.concatenate(results)[: len(rows)]

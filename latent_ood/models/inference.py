@@ -8,6 +8,8 @@ import numpy as np
 from flax import linen as nn
 from jax import Array
 
+from latent_ood.kernels.rows import zero_padded
+
 
 @partial(jax.jit, static_argnames="network")
 def _apply(network: nn.Module, variables: dict[str, Any], inputs: Array) -> Any:
@@ -24,8 +26,7 @@ def run_batches(network: nn.Module, variables: dict[str, Any], inputs: np.ndarra
     copies = [jax.device_put(variables, device) for device in jax.local_devices()[: len(starts)]]
     outputs: list[Any] = []
     for turn, start in enumerate(starts):
-        batch = np.zeros((size, *inputs.shape[1:]), inputs.dtype)
-        batch[: len(inputs) - start] = inputs[start : start + size]
+        batch = zero_padded(inputs[start : start + size], size, inputs.dtype)
         outputs.append(_apply(network, copies[turn % len(copies)], batch))
         if turn >= 2 * len(copies):  # bounds the work, and so the memory, queued on each device
             outputs[turn - 2 * len(copies)] = jax.device_get(outputs[turn - 2 * len(copies)])
