@@ -2,7 +2,7 @@
 
     python -m latent_ood.train --config=mstar --config.data.root=DATA/mstar10 --workdir=runs/mstar
 
-A short recipe, chosen on the validation part, that suits a CPU. `docs/results.md` has its time and results.
+A short recipe, chosen on the validation part, that suits a CPU. `docs/shift-study.md` has its time and results.
 """
 
 from ml_collections import ConfigDict

@@ -35,6 +35,7 @@ def get_config() -> ConfigDict:
             "optional": {"coil": "auto", "mstar30": "auto", "sample": "auto", "sample_format": "decibel"},
             "analysis": {
                 "k": (1, 10, 100),
+                "detectors": ("mahalanobis", "msp", "energy"),
                 "alpha": 0.01,
                 "copies_per_class": 1000,
                 "rayleigh_count": 7200,

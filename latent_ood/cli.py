@@ -2,25 +2,26 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from latent_ood import settings
 from latent_ood.errors import InputError
 
 
-class Parser(argparse.ArgumentParser):
-    def __init__(self, command: str, description: str | None) -> None:
-        super().__init__(
-            prog=f"python -m latent_ood.{command}",
-            description=description,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,
-        )
+class Subcommand(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(message)
+
+
+class Parser(Subcommand):
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(prog=f"python -m latent_ood.{command}", description=description)
 
     def add_config(self) -> None:
         names = ", ".join(settings.config_names())
@@ -46,12 +47,23 @@ def folder(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def source(text: str) -> str:
+    """A path, or a name that is none, such as a hub's."""
+    return str(folder(text)) if not text or text.startswith("~") else text
+
+
+def numbers(text: str) -> list[float]:
+    return [float(item) for item in text.split(",")]
+
+
 def run(main: Callable[[], None]) -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    warnings.formatwarning = lambda message, *args, **kwargs: f"warning: {message}\n"
     try:
         main()
     except (InputError, OSError) as error:
         print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         sys.exit(2)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         print("interrupted; run the same command to go on", file=sys.stderr)
-        sys.exit(130)
+        sys.exit(128 + getattr(stop, "signal_number", 2))

@@ -1,7 +1,9 @@
-"""Writing a file so that a reader sees all of it or none."""
+"""Writing a file so that a reader sees all of it or none, and no one else's is lost."""
 
 import json
 import os
+import re
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,14 +11,38 @@ from typing import Any
 
 import numpy as np
 
+from latent_ood.errors import InputError
+
+
+def require_ours(folder: Path, marker: str, *leftovers: str) -> None:
+    """Refuses a folder that holds anything but `leftovers`, unless a `marker` shows that an earlier command made it."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, not a folder")
+    if folder.is_dir() and not (folder / marker).exists():
+        # Hidden files and the log of a shell redirection are not worth refusing.
+        for path in folder.iterdir():
+            if not any(map(path.match, (".*", "*.log", "*.out", *leftovers))):
+                raise InputError(f"{folder} holds other files ({path.name}); choose a new or empty folder")
+
+
+def spreadsheet_text(text: str) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe, which makes it text."""
+    return "'" + text if re.match(r"\s*[-+=@]|[\t\r]", text) and not re.fullmatch(r"-[\d.]+", text) else text
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a hidden neighbour of `path` to write to, which takes its place if no error follows."""
+    if path.exists() and not path.is_file():  # a device or a pipe, which must not be replaced
+        yield path
+        return
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    partial = path.with_name(f".partial-{secrets.token_hex(4)}-{path.name}")
     try:
         yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -24,7 +50,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -1,12 +1,15 @@
-"""Figures of merit over arrays."""
+"""Figures of merit over scores and predictions. A larger score means more outlying."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from latent_ood.errors import InputError
-from latent_ood.kernels.rows import as_rows
+from latent_ood.kernels.rows import as_array, as_rows
+
+METRICS = ("auroc", "aupr_in", "aupr_out", "fpr95_id_positive", "fpr95_ood_positive")
 
 
 def mean_class_accuracy(predictions: np.ndarray, labels: np.ndarray) -> float:
@@ -16,9 +19,17 @@ def mean_class_accuracy(predictions: np.ndarray, labels: np.ndarray) -> float:
 
 def auroc(id_scores: np.ndarray, ood_scores: np.ndarray) -> float:
     """The chance that an OOD score exceeds an in-distribution one, with ties counting half."""
-    ordered = np.sort(id_scores)
-    below = np.searchsorted(ordered, ood_scores, "left") + np.searchsorted(ordered, ood_scores, "right")
-    return float(below.mean() / (2 * len(ordered)))
+    return figures(id_scores, ood_scores)["auroc"]
+
+
+def figures(id_scores: np.ndarray, ood_scores: np.ndarray) -> dict[str, float]:
+    return dict(zip(METRICS, _Ranks(id_scores, ood_scores).metrics().tolist(), strict=True))
+
+
+def risk_by_coverage(scores: np.ndarray, correct: np.ndarray) -> np.ndarray:
+    """The error rate among the 1, 2, ... lowest scores. Tied inputs share their errors."""
+    _, index, sizes = np.unique(scores, return_inverse=True, return_counts=True)
+    return np.repeat(np.bincount(index, ~correct) / sizes, sizes).cumsum() / np.arange(1, len(scores) + 1)
 
 
 def roc_curve(id_scores: np.ndarray, ood_scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -28,45 +39,91 @@ def roc_curve(id_scores: np.ndarray, ood_scores: np.ndarray) -> tuple[np.ndarray
     return first, second
 
 
-def bootstrap_interval(statistic: Callable[..., Any], *samples: np.ndarray, resamples: int = 2000) -> np.ndarray:
-    """A 95% percentile interval. Each sample is redrawn along its last axis, so leading axes stay paired."""
-    rng = np.random.RandomState(0)
-    values = [
-        statistic(*(x[..., rng.randint(x.shape[-1], size=x.shape[-1])] for x in samples)) for _ in range(resamples)
-    ]
-    return np.quantile(values, [0.025, 0.975])
+def ood_metrics(id_scores: Any, ood_scores: Any, *, resamples: int = 0, seed: int = 0) -> dict[str, float]:
+    """Rank-based figures, as fractions. They are exact under ties.
 
-
-def henze_penrose(first: Any, second: Any) -> float:
-    """The Henze-Penrose divergence of two point sets: 0 for one distribution, 1 for separable ones.
-
-    It is 1 - R (m + n) / (2 m n), clipped at 0, where R counts the edges that join the two sets in the Euclidean
-    minimum spanning tree of all points (Friedman and Rafsky). Time grows as (m + n)².
+    `aupr_in` and `aupr_out` are the average precision with that side as the positive one. `fpr95_id_positive` is the
+    share of OOD scores accepted where 95% of the others are; `fpr95_ood_positive` the share of in-distribution scores
+    flagged where 95% of the OOD ones are. With `resamples`, each has a 95% bootstrap interval, `_low` to `_high`.
     """
-    first, second = as_rows(first, "first"), as_rows(second, "second")
-    if first.shape[1] != second.shape[1]:
-        raise InputError(f"the sets are {first.shape[1]} and {second.shape[1]} wide")
-    m, n = len(first), len(second)
-    if not m or not n:
-        raise InputError("each set needs at least one row")
-    # Shuffled, or ties between repeated points would be settled in favour of their own set.
-    order = np.random.RandomState(0).permutation(m + n)
-    parents = _spanning_tree(np.concatenate([first, second], dtype=np.float64)[order])
-    in_first = order < m
-    return max(0.0, 1 - int((in_first != in_first[parents]).sum()) * (m + n) / (2 * m * n))
+    pair = _checked(id_scores, ood_scores)
+    found = figures(*pair)
+    if found["auroc"] < 0.3:
+        message = f"the AUROC is {found['auroc']:.3f}, far below chance: does a larger score mean more outlying?"
+        warnings.warn(message, stacklevel=2)
+    if resamples:
+        for end, values in zip(("low", "high"), interval(bootstrap([pair], resamples, seed)[:, 0]), strict=True):
+            found |= {f"{name}_{end}": value for name, value in zip(METRICS, values.tolist(), strict=True)}
+    return found
 
 
-def _spanning_tree(points: np.ndarray) -> np.ndarray:
-    """Each point's parent, by Prim's algorithm. SciPy's version sorts all pairs, and drops edges of length 0."""
-    points = points - points.mean(0)
-    norms = np.square(points).sum(1)
-    # One product is far quicker than one a row, while its result fits in 512 MB.
-    products = points @ points.T if len(points) <= 8192 else None
-    parents, gaps, newest = np.zeros(len(points), int), np.full(len(points), np.inf), 0
-    for _ in range(len(points) - 1):
-        own_norm, norms[newest], gaps[newest] = norms[newest], np.inf, np.inf  # no edge leads back to it
-        squares = own_norm + norms - 2 * (points @ points[newest] if products is None else products[newest])
-        closer = squares < gaps
-        gaps[closer], parents[closer] = squares[closer], newest
-        newest = int(gaps.argmin())
-    return parents
+def compare_detectors(first: Any, second: Any, *, resamples: int = 2000, seed: int = 0) -> dict[str, dict[str, float]]:
+    """For two detectors' (id_scores, ood_scores) on the same inputs, each metric's `difference`, first less second.
+
+    Its 95% interval (`low`, `high`) and two-sided `p_value` come from a bootstrap that redraws inputs for both at once.
+    """
+    if len(first) != 2 or len(second) != 2:
+        raise InputError("each detector must be a pair, (id_scores, ood_scores)")
+    pairs = [_checked(*first), _checked(*second)]
+    if len({tuple(map(len, pair)) for pair in pairs}) > 1:
+        raise InputError("a paired comparison needs both detectors' scores of the same inputs; their counts differ")
+    drawn = -np.diff(bootstrap(pairs, resamples, seed), axis=1)[:, 0]
+    tail = (np.minimum((drawn <= 0).sum(0), (drawn >= 0).sum(0)) + 1) / (resamples + 1)
+    table = np.vstack(
+        [_Ranks(*pairs[0]).metrics() - _Ranks(*pairs[1]).metrics(), interval(drawn), np.minimum(2 * tail, 1)]
+    )
+    keys = ("difference", "low", "high", "p_value")
+    return {name: dict(zip(keys, column, strict=True)) for name, column in zip(METRICS, table.T.tolist(), strict=True)}
+
+
+def bootstrap(pairs: Sequence[tuple[np.ndarray, np.ndarray]], resamples: int, seed: int = 0) -> np.ndarray:
+    """[resamples, pairs, metrics]. Every pair scores the same inputs, and gets the same draw of them."""
+    if not isinstance(resamples, int | np.integer) or resamples < 1:
+        raise InputError(f"resamples must be a whole number from 1, not {resamples!r}")
+    rng, ranked, values = np.random.RandomState(seed), [_Ranks(*pair) for pair in pairs], []
+    for _ in range(resamples):
+        draws = [rng.randint(len(scores), size=len(scores)) for scores in pairs[0]]
+        values.append([ranks.metrics(draws) for ranks in ranked])
+    return np.array(values)
+
+
+def interval(drawn: np.ndarray) -> np.ndarray:
+    return np.quantile(drawn, [0.025, 0.975], axis=0)
+
+
+def _checked(*sets: Any) -> tuple[np.ndarray, np.ndarray]:
+    checked = []
+    for name, values in zip(("id_scores", "ood_scores"), sets, strict=True):
+        scores = as_array(values, name)
+        if scores.shape[1:] not in ((), (1,)) or not scores.size or not scores.ndim:
+            raise InputError(f"{name} must be a list of at least one score, not of shape {list(scores.shape)}")
+        checked.append(as_rows(scores.reshape(-1, 1), name)[:, 0])
+    return checked[0], checked[1]
+
+
+class _Ranks:
+    """Two sets of scores, sorted once, so that a resample needs only counting."""
+
+    def __init__(self, *sets: np.ndarray) -> None:
+        values, self._places = zip(*(np.unique(scores, return_inverse=True) for scores in sets), strict=True)
+        self._sizes = [len(each) for each in values]
+        self._id_below, self._id_through = (np.searchsorted(values[0], values[1], side) for side in ("left", "right"))
+        self._ood_through = np.searchsorted(values[1], values[0], "right")
+
+    def metrics(self, draws: Sequence[Any] = (slice(None), slice(None))) -> np.ndarray:
+        known, unknown = (
+            np.bincount(places[draw], minlength=size)
+            for places, draw, size in zip(self._places, draws, self._sizes, strict=True)
+        )
+        known_sum, unknown_sum = (np.cumulative_sum(x, include_initial=True) for x in (known, unknown))
+        n, m = known_sum[-1], unknown_sum[-1]
+        below, ood_accepted, flagged = known_sum[self._id_below], unknown_sum[self._ood_through], m - unknown_sum[:-1]
+        return np.array(
+            [
+                unknown @ (below + known_sum[self._id_through]) / (2 * n * m),
+                (known * known_sum[1:] / np.maximum(known_sum[1:] + ood_accepted, 1)).sum() / n,
+                (unknown * flagged / np.maximum(flagged + (n - below), 1)).sum() / m,
+                ood_accepted[np.searchsorted(known_sum[1:], -(-19 * n // 20))] / m,
+                1 - below[np.searchsorted(unknown_sum, m // 20, "right") - 1] / n,
+            ]
+        )

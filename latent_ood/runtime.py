@@ -1,4 +1,4 @@
-"""Process-wide JAX settings. Commands apply them; importing the library never does."""
+"""Process-wide settings. Commands apply them; importing the library never does."""
 
 import ctypes
 import os
@@ -6,25 +6,23 @@ import platform
 
 import platformdirs
 
+from latent_ood.parallel import usable_cores
+
 # Each seed in training holds about 1 GB of activations.
 _MAX_CPU_DEVICES = 8
 
 
 def configure() -> None:
-    """Turns on the compilation cache and makes a JAX device of each core. Call before any computation.
+    """Turns on the compilation cache and makes a JAX device of each core. Call before JAX is imported.
 
-    JAX's own environment variables take precedence.
+    It goes through JAX's own environment variables, so a user's take precedence and nothing waits for the import.
     """
     reuse_freed_memory()
-    import jax
-
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("latent_ood") / "xla"))
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(platformdirs.user_cache_path("latent_ood") / "xla"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     # A seed a core is faster than all cores on one seed: these convolutions are too small to share out.
-    if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        jax.config.update("jax_num_cpu_devices", min(usable_cores(), _MAX_CPU_DEVICES))
+    if "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(min(usable_cores(), _MAX_CPU_DEVICES)))
 
 
 def reuse_freed_memory() -> None:
@@ -33,7 +31,3 @@ def reuse_freed_memory() -> None:
         trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
         for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

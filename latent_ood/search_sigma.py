@@ -30,11 +30,11 @@ def main() -> None:
     args, overrides = parser.parse_with_overrides()
     if "train.noise_sigma" in overrides:
         parser.error("the search sets train.noise_sigma itself; give the levels as --sigmas")
+    runtime.configure()
     config = finalize(load_config(args.config), overrides)
     if config.study != "shift":
         parser.error("only a shift study has a noise level")
 
-    runtime.configure()
     from latent_ood.studies.shift.sigma import search
 
     accuracies = search(config, args.workdir, args.sigmas)

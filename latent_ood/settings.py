@@ -28,6 +28,14 @@ FRACTION_OR_ZERO: Rule = (lambda value: 0 <= value < 1), "at least 0 and below 1
 ANYTHING: Rule = (lambda value: True), "anything"
 
 
+# Keys that a config file or a stored workdir may lack, with the values that leave its results as they were.
+_FOR_BOTH = {"analysis.shifts": (), "analysis.shift_size": 1000, "run.stream": "auto"}
+_OPTIONAL_KEYS: dict[str, dict[str, Any]] = {
+    "shift": {"data.tests": (), "data.test_share": 0.3, "train.symmetries": 1, "analysis.detectors": (), **_FOR_BOTH},
+    "open_set": _FOR_BOTH,
+}
+
+
 def config_folder() -> Path:
     """`configs/` lies inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parent
@@ -51,7 +59,7 @@ def load_config(name: str) -> ConfigDict:
     try:
         get_config = runpy.run_path(str(path))["get_config"]
         config = get_config(argument.removeprefix(":")) if argument else get_config()
-        return ConfigDict(config).lock()
+        return with_values(ConfigDict(config), {})
     except InputError:
         raise
     except Exception as error:  # a config is the user's code, and can raise anything
@@ -72,6 +80,7 @@ def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[st
 def with_values(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
     """A copy of `config` with dotted keys set. Text is read as the type of the value that it replaces."""
     flat = flatten(config)
+    flat |= {key: value for key, value in _OPTIONAL_KEYS.get(str(flat.get("study")), {}).items() if key not in flat}
     for key, value in values.items():
         if key not in flat:
             raise InputError(f"unknown config key {key!r}{_suggestion(key, list(flat))}")
@@ -117,7 +126,8 @@ def _suggestion(key: str, known: list[str]) -> str:
 
 def _parse(key: str, text: str, current: Any) -> Any:
     if isinstance(current, tuple):
-        items = [item.strip().strip("'\"") for item in text.strip("()[] ").split(",")]
+        inner = text.strip()[1:-1] if text.strip()[:1] + text.strip()[-1:] in ("()", "[]") else text
+        items = [item.strip().strip("'\"") for item in inner.split(",")]
         return tuple(_parse(key, item, current[0] if current else "") for item in items if item)
     if isinstance(current, bool):
         if text.lower() not in ("true", "false"):

@@ -3,7 +3,7 @@
 Override any config key with --config.KEY=VALUE, as in --config.num_seeds=4.
 """
 
-from latent_ood import cli, runtime
+from latent_ood import cli, cluster, runtime
 from latent_ood.settings import load_config
 from latent_ood.studies.schema import finalize
 from latent_ood.workdir import Workdir
@@ -13,14 +13,21 @@ def main() -> None:
     parser = cli.Parser("train", __doc__)
     parser.add_config()
     parser.add_argument("--workdir", required=True, type=cli.folder, help="a new folder, or this run's to resume")
+    several = parser.add_argument_group("several processes", "Under srun or mpirun, JAX finds the first three itself.")
+    several.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    several.add_argument("--num-processes", type=int)
+    several.add_argument("--process-id", type=int)
+    several.add_argument("--heartbeat", type=int, default=60, metavar="SECONDS", help="until a silent one is lost (60)")
     args, overrides = parser.parse_with_overrides()
+    runtime.configure()
     config, workdir = finalize(load_config(args.config), overrides), Workdir(args.workdir)
     workdir.check(config)
 
-    runtime.configure()
+    processes = cluster.join(args.coordinator, args.num_processes, args.process_id, args.heartbeat)
     from latent_ood.studies.run import train
 
-    print(f"report: {train(config, workdir)}")
+    if report := train(config, workdir, processes):
+        print(f"report: {report}")
 
 
 if __name__ == "__main__":

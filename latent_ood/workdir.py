@@ -7,32 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock, Timeout
 from ml_collections import ConfigDict
 
 from latent_ood.errors import InputError
-from latent_ood.files import write_json
+from latent_ood.files import replacing, require_ours, write_json
 from latent_ood.settings import flatten, with_values
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # Keys that may differ between commands on one workdir. All others shape training.
-_FREE_KEYS = ("num_seeds", "methods", "data.root", "data.unknown", "run.", "optional.", "analysis.")
+_FREE_KEYS = ("num_seeds", "methods", "data.root", "data.unknown", "data.tests", "run.", "optional.", "analysis.")
 
 
 def training_keys(config: ConfigDict) -> dict[str, Any]:
-    return {key: value for key, value in flatten(config).items() if not key.startswith(_FREE_KEYS)}
-
-
-def require_ours(folder: Path, marker: str) -> None:
-    """Refuses a folder that holds anything, unless a `marker` file shows that an earlier command made it."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file, not a folder")
-    if folder.is_dir() and not (folder / marker).exists():
-        # Hidden files and the log of a shell redirection are not worth refusing.
-        for path in folder.iterdir():
-            if not path.name.startswith(".") and path.suffix not in (".log", ".out"):
-                raise InputError(f"{folder} holds other files ({path.name}); choose a new or empty folder")
+    return {key: value for key, value in flatten(with_values(config, {})).items() if not key.startswith(_FREE_KEYS)}
 
 
 @dataclass(frozen=True)
@@ -61,8 +51,10 @@ class Workdir:
         try:
             stored = json.loads(file.read_bytes())
             version = stored.pop("format_version")
-            if version == FORMAT_VERSION:
+            if version in range(1, FORMAT_VERSION + 1):
                 record = stored.pop("training_data")
+                if version == 1 and "rendering" not in record["preprocessing"]:
+                    record["preprocessing"]["levels"] = None
                 return with_values(ConfigDict(stored), {}), record
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{file} is damaged, or not this program's: {error!r}") from error
@@ -89,10 +81,19 @@ class Workdir:
                 f"the data or pretrained network differs from what {self.path} was trained on: use another workdir"
             )
 
-    def write(self, config: ConfigDict, record: dict[str, Any]) -> None:
+    def write(self, config: ConfigDict, record: dict[str, Any], training_digests: np.ndarray) -> None:
         self.check(config, record)
         stored = {"format_version": FORMAT_VERSION, **config.to_dict(), "training_data": record}
         write_json(self.path / "config.json", stored)
+        with replacing(self.path / "trained_on.npy") as partial:
+            np.save(partial, training_digests)
+
+    def training_digests(self) -> np.ndarray | None:
+        """By which the training images are known again. Format 1 has none until `train` or `evaluate` runs."""
+        try:
+            return np.load(self.path / "trained_on.npy")
+        except (FileNotFoundError, ValueError, EOFError):
+            return None
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -102,4 +103,6 @@ class Workdir:
         except Timeout:
             raise InputError(f"{self.path} is in use by another process") from None
         with held:
+            for leftover in self.path.glob(".partial-*"):  # of a killed run
+                leftover.unlink(missing_ok=True)
             yield

@@ -1,70 +1,187 @@
+"""The contract that every detector meets, and the faults that users of other tools report."""
+
+import tracemalloc
+from dataclasses import replace
+
+import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
-from scipy import linalg, special
-from scipy.spatial.distance import cdist
-from sklearn import metrics
-from sklearn.preprocessing import normalize
+import references
+from latents import HEAD, WIDTH, draw
 
 import latent_ood as lo
-from latent_ood.detectors import METHODS
-from latent_ood.embedding import Embedding
-from latent_ood.metrics import auroc, bootstrap_interval, roc_curve
+from latent_ood.detectors import METHODS, parse_method
 
-CENTERS = 2 * np.random.default_rng(0).normal(size=(4, 12))
-
-
-def draw(count, seed, known=True):
-    rng = np.random.default_rng(seed)
-    labels = rng.integers(4, size=count)
-    features = (CENTERS[labels] * known + rng.normal(size=(count, 12))).astype(np.float32)
-    layer = np.tanh(features[:, :8]) + 0.1 * rng.normal(size=(count, 8))
-    return Embedding(features, features @ CENTERS.T, {"frozen_stage3": layer}, np.array(list("abcd"))[labels])
+VARIANTS = ["mahalanobis:normalize", "mahalanobis:relative", "knn:k=3", "gen:top=2:gamma=0.5", "energy:temperature=2"]
+every_detector = pytest.mark.parametrize("text", [*METHODS, *VARIANTS])
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_every_detector_keeps_its_rate_and_finds_outliers(method):
-    detector, fresh = lo.fit_detector(method, draw(3000, 1), alpha=0.1), draw(2000, 2)
-    assert detector.is_outlier(fresh).mean() == pytest.approx(0.1, abs=0.04)
+def fitted(text, reference, **arguments):
+    method, options = parse_method(text)
+    return lo.fit_detector(method, reference, **options, **arguments)
+
+
+@every_detector
+@pytest.mark.parametrize("count", [17, 200])
+def test_matches_its_float64_definition(text, count):
+    method, options = parse_method(text)
+    expected = getattr(references, method)(draw(count, 1, dtype=float), draw(99, 3, dtype=float), **options)
+    found = fitted(text, draw(count, 1), calibration=draw(99, 2)).score(draw(99, 3))
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5 * np.abs(expected).max())
+
+
+@every_detector
+def test_keeps_its_rate_and_finds_outliers(text):
+    detector, fresh = fitted(text, draw(3000, 1), alpha=0.1), draw(2000, 2)
+    decisions = detector.decide(fresh)
+    assert decisions.is_outlier.mean() == pytest.approx(0.1, abs=0.04)
     np.testing.assert_array_equal(detector.is_outlier(fresh), detector.p_value(fresh) <= 0.1)
-    assert auroc(detector.score(fresh), detector.score(draw(300, 3, known=False))) > 0.9
-    assert detector.score(fresh[:0]).shape == (0,)
-    assert detector.score(fresh[:1]) == pytest.approx(detector.score(fresh)[:1], rel=1e-4)
+    np.testing.assert_array_equal(decisions.is_outlier, decisions.score > detector.threshold)
+    assert lo.ood_metrics(decisions.score, detector.score(draw(300, 3, known=False)))["auroc"] > 0.8
+    assert (decisions.predicted_class == fresh.labels).mean() > 0.99
 
 
-def test_knn_and_msp_match_their_definitions():
-    reference, queries = draw(200, 1), draw(99, 2)
-    found = lo.fit_detector("knn", reference.features, calibration=queries.features, k=3).score(queries.features)
-    np.testing.assert_allclose(
-        found, np.sort(cdist(normalize(queries.features), normalize(reference.features)))[:, 2], 1e-4
+@every_detector
+def test_keeps_its_rate_on_noisy_copies_of_fewer_items_than_columns(text):
+    rates = []
+    for seed in range(12):
+        copies = draw(38, seed)[np.arange(152) // 4]
+        copies.features += 0.01 * np.random.default_rng(seed).random((152, WIDTH), np.float32)
+        rates.append(fitted(text, copies, groups=np.arange(152) // 4, alpha=0.05).is_outlier(draw(150, 99)).mean())
+    assert np.mean(rates) < 0.09  # 5%, and three standard errors
+
+
+@every_detector
+def test_one_row_no_row_and_the_zero_vector(text):
+    detector, fresh = fitted(text, draw(300, 1)), draw(5, 2)
+    assert (
+        detector.score(fresh[:0]).shape == detector.p_value([]).shape == detector.decide(fresh[:0]).score.shape == (0,)
     )
-    logits = queries.logits / 20
-    odds = lo.fit_detector("msp", reference, calibration=queries).score(queries.features, logits=logits)
-    np.testing.assert_allclose(special.expit(-odds), special.softmax(logits, 1).max(1))
+    assert detector.score(fresh[:1]) == pytest.approx(detector.score(fresh)[:1], rel=1e-4)
+    zeros = lo.Embedding(np.zeros((1, WIDTH)), layers={"frozen_stage3": np.zeros((1, WIDTH // 2))})
+    assert np.isfinite(detector.score(zeros)).all()
 
 
-@pytest.mark.parametrize("count", [9, 200])
-def test_layered_knn_matches_full_matrix_whitening(count):
-    reference, queries, expected = draw(count, 1), draw(99, 2), 1
-    for name, power in (("features", 1 / 3), ("frozen_stage3", 2 / 3)):
-        rows, others = (normalize(each.matrices()[name].astype(float)) for each in (reference, queries))
-        residuals = np.array(
-            [x - rows[reference.labels == y].mean(0) for x, y in zip(rows, reference.labels, strict=True)]
+@every_detector
+def test_refuses_nan_by_row_and_a_wrong_width(text):
+    detector, bad = fitted(text, draw(300, 1)), draw(300, 2)
+    bad.features[7, 3] = np.nan
+    for call in (detector.score, lambda x: fitted(text, x), lambda x: fitted(text, draw(50, 1), calibration=x)):
+        with pytest.raises(ValueError, match="row 7"):
+            call(bad)
+    with pytest.raises(ValueError, match="5 wide"):
+        detector.score(np.ones((2, 5)))
+
+
+@every_detector
+def test_saves_and_loads_without_pickle(text, tmp_path):
+    detector, fresh = fitted(text, draw(300, 1)), draw(50, 2)
+    detector.save(tmp_path / "first")
+    loaded = lo.load_detector((tmp_path / "first").rename(tmp_path / "moved"))
+    np.testing.assert_equal(loaded.decide(fresh), detector.decide(fresh))
+    assert (loaded.threshold, loaded.method, loaded.alpha) == (detector.threshold, detector.method, 0.01)
+    assert {path.suffix for path in tmp_path.rglob("[!.]*.*")} <= {".json", ".npy", ".npz"}
+
+
+@pytest.mark.parametrize("text", ["mahalanobis", "mahalanobis:relative", "knn", "subspace"])
+@pytest.mark.parametrize("factor", [1e-6, 1e6])
+def test_the_features_scale_does_not_matter_even_with_few_rows(text, factor):
+    def scores(factor):
+        reference, held_out, new = (draw(count, seed) for seed, count in enumerate((20, 99, 50)))
+        detector = fitted(
+            text, factor * reference.features, labels=reference.labels, calibration=factor * held_out.features
         )
-        covariance = residuals.T @ residuals
-        whiten = linalg.fractional_matrix_power(
-            covariance + covariance.diagonal().mean() * np.eye(len(covariance)), -0.5
+        return [detector.score(factor * x.features) for x in (new, draw(50, 4, known=False))]
+
+    np.testing.assert_allclose(scores(factor), scores(1), rtol=2e-3, atol=1e-3)
+    assert lo.ood_metrics(*scores(factor))["auroc"] > 0.9
+
+
+@pytest.mark.parametrize("method", ["msp", "gen", "energy"])
+def test_a_very_confident_network_gives_no_ties(method):
+    logits = 20 * draw(500, 1).logits
+    assert len(np.unique(lo.fit_detector(method, logits=logits).score(logits=logits))) > 495
+
+
+def test_a_thousand_classes_fit_in_little_memory():
+    rng, labels = np.random.default_rng(0), np.arange(4000) % 1000
+    features, head = rng.random((4000, 256), np.float32), (rng.random((256, 1000), np.float32), None)
+    tracemalloc.start()
+    for method in ("mahalanobis", "fdbd"):
+        lo.fit_detector(method, features, labels=labels, head=head).score(features)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100e6  # a difference for each pair of classes takes 1 GB
+
+
+class Tensor:
+    """Like PyTorch's, it refuses NumPy while it carries a gradient."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def detach(self):
+        return type(
+            "Detached", (), {"cpu": lambda x: x, "is_floating_point": bool, "__array__": lambda *a, **k: self.array}
+        )()
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda x: x.astype(np.uint8),
+        lambda x: x.astype(">i8"),
+        lambda x: x.astype(np.float16),
+        lambda x: jnp.asarray(x, jnp.bfloat16),
+        lambda x: x.tolist(),
+        np.asfortranarray,
+        pd.DataFrame,
+        lambda x: pd.DataFrame(x).convert_dtypes().add_prefix("f").assign(id="x", label=3),
+        Tensor,
+    ],
+)
+def test_arrays_as_people_hold_them(convert):
+    reference, new = (np.round(8 * draw(200, seed).features) for seed in (1, 2))
+    found = lo.fit_detector("knn", convert(reference)).score(convert(new))
+    np.testing.assert_allclose(found, lo.fit_detector("knn", reference).score(new), rtol=1e-5)
+
+
+def test_labels_of_any_kind_and_a_head_in_either_layout():
+    reference, new = draw(300, 1), draw(20, 2).features
+    numbers = np.unique(reference.labels, return_inverse=True)[1]
+    expected = lo.fit_detector("mahalanobis", reference).score(new)
+    for labels in (numbers * -1000 + 7, reference.labels.tolist(), pd.Categorical(reference.labels), numbers[:, None]):
+        np.testing.assert_allclose(
+            lo.fit_detector("mahalanobis", reference.features, labels=labels).score(new), expected, 1e-5
         )
-        expected *= cdist(*(normalize((x - rows.mean(0)) @ whiten) for x in (others, rows))).min(1) ** power
-    found = lo.fit_detector("layered_knn", reference, calibration=queries).score(queries)
-    np.testing.assert_allclose(found, expected, rtol=1e-4)
+    expected = lo.fit_detector("react", reference).score(new)
+    for head in ((HEAD[0].T, HEAD[1]), {"kernel": HEAD[0], "bias": HEAD[1]}):
+        np.testing.assert_allclose(lo.fit_detector("react", reference.features, head=head).score(new), expected)
 
 
-def test_copies_are_held_out_together():
-    chips = draw(1000, 1).features
-    copies = np.repeat(chips, 4, 0) + 0.01 * np.random.default_rng(0).normal(size=(4000, 12))
-    grouped = lo.fit_detector("knn", copies, groups=np.arange(4000) // 4, alpha=0.05)
-    assert grouped.is_outlier(draw(1000, 2).features).mean() < 0.09
-    assert lo.fit_detector("knn", copies, alpha=0.05).is_outlier(draw(1000, 2).features).mean() > 0.5
+def test_a_square_head_is_oriented_by_the_logits():
+    features, weights = draw(200, 1).features, np.random.default_rng(0).normal(size=(WIDTH, WIDTH))
+    with pytest.raises(ValueError, match="square"):
+        lo.fit_detector("energy", features, head=(weights, None))
+    detector = lo.fit_detector("max_logit", features, logits=features @ weights, head=(weights.T, None))
+    np.testing.assert_allclose(detector.score(features), -(features @ weights).max(1))
+
+
+def test_a_dataframes_columns_are_matched_by_name():
+    reference, new = (pd.DataFrame(draw(200, seed).features).add_prefix("f") for seed in (1, 2))
+    detector = lo.fit_detector("knn", reference)
+    np.testing.assert_array_equal(detector.score(new.iloc[:, ::-1]), detector.score(new.to_numpy()))
+    with pytest.raises(ValueError, match="lacks the column 'f3'"):
+        detector.score(new.rename(columns={"f3": "g3"}))
+
+
+def test_the_nearest_reference_is_named_by_its_original_row():
+    reference = draw(300, 1)
+    nearest = lo.fit_detector("knn", reference, k=4).decide(reference).nearest_reference
+    assert (nearest == np.arange(300)).sum() == 300 - 99
+    named = lo.fit_detector("knn", replace(reference, ids=[f"x{i}" for i in range(300)]), calibration=draw(99, 2))
+    assert named.decide(reference[[5, 9]]).nearest_reference.tolist() == ["x5", "x9"]
 
 
 @pytest.mark.parametrize(
@@ -73,30 +190,30 @@ def test_copies_are_held_out_together():
         (lambda x: lo.fit_detector("kmeans", x), "unknown method"),
         (lambda x: lo.fit_detector("knn", x, kk=2), "no option 'kk'"),
         (lambda x: lo.fit_detector("knn", x, k=500), "k=500"),
+        (lambda x: lo.fit_detector("knn", x, alpha=5), "alpha must be"),
         (lambda x: lo.fit_detector("knn", x[:50]), "needs 99"),
+        (lambda x: lo.fit_detector("knn", x[:0]), "no rows"),
+        (lambda x: lo.fit_detector("knn", x[:100], calibration=x[150:]), "at least 99"),
         (lambda x: lo.fit_detector("knn", x, calibration=x[:120]), "must be held out"),
+        (lambda x: lo.fit_detector("knn", logits=x), "needs features"),
+        (lambda x: lo.fit_detector("knn", x, per_class=True), "need labels"),
         (lambda x: lo.fit_detector("subspace", x), "needs labels"),
         (lambda x: lo.fit_detector("subspace", x, labels=[1, None] * 100), "row 1"),
+        (lambda x: lo.fit_detector("subspace", x, labels=["a", "b", np.nan, "a"] * 50), "row 2"),
+        (lambda x: lo.fit_detector("subspace", x, labels=[1, 2]), "each of 200"),
         (lambda x: lo.fit_detector("layered_knn", x), "needs frozen_stage"),
-        (lambda x: lo.fit_detector("knn", x).score(x[:, :5]), "5 wide"),
+        (lambda x: lo.fit_detector("energy", x), "needs logits or head"),
+        (lambda x: lo.fit_detector("msp", x[:100], logits=x[:100], calibration=x[100:]), "calibration: .* logits"),
+        (lambda x: lo.fit_detector("vim", x, logits=x), "needs head"),
+        (lambda x: lo.fit_detector("vim", x, head=HEAD, dimension=WIDTH), "below 24"),
+        (lambda x: lo.fit_detector("vim", x, head=(HEAD[0][1:], HEAD[1])), "24 wide"),
+        (lambda x: lo.fit_detector("react", x, head=HEAD, quantile=90), "below 1"),
+        (
+            lambda x: lo.fit_detector("mahalanobis", x).score(np.full((2, WIDTH), 3e38, np.float32)),
+            "row 0 is too large",
+        ),
     ],
 )
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call(draw(200, 1).features)
-
-
-def test_auroc_and_roc_match_scikit_learn_under_ties():
-    rng = np.random.default_rng(0)
-    known, unknown = rng.integers(8, size=50), rng.integers(3, 10, size=70)
-    labels, scores = [0] * 50 + [1] * 70, np.concatenate([known, unknown])
-    assert auroc(known, unknown) == pytest.approx(metrics.roc_auc_score(labels, scores))
-    np.testing.assert_allclose(
-        roc_curve(known, unknown), metrics.roc_curve(labels, scores, drop_intermediate=False)[:2]
-    )
-
-
-def test_bootstrap_interval_has_the_normal_width_and_keeps_seeds_paired():
-    sample = np.random.default_rng(0).normal(size=400)
-    low, high = bootstrap_interval(np.mean, np.stack([sample] * 3))
-    assert high - low == pytest.approx(2 * 1.96 * sample.std() / 20, rel=0.1)

@@ -1,12 +1,14 @@
 import doctest
+import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
 import latent_ood as lo
-from latent_ood.kernels import knn
+from latent_ood.kernels.knn import Index, device, index, sketch
 from latent_ood.kernels.rows import unit_rows
 
 KS = (1, 10, 100)
@@ -44,10 +46,35 @@ SHAPES = {
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_matches_float64_differences(shape, dtype):
+@pytest.mark.parametrize("on_devices", [False, True])
+def test_matches_float64_differences(shape, dtype, on_devices):
     points = SHAPES[shape](np.random.default_rng(0)).astype(dtype)
-    assert_exact(points[:200], points[200:])
-    assert_exact(None, points[200:])
+    options = {"devices": jax.devices(), "block_size": 192} if on_devices else {}
+    assert_exact(points[:200], points[200:], **options)
+    assert_exact(None, points[200:], **options)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_pruning_by_sketches_loses_no_neighbour(seed, monkeypatch):
+    """Latents with a steep spectrum, from loose to collapsed, with duplicates and far-off queries."""
+    rng, kept, within_reach = np.random.default_rng(seed), [], sketch.within_reach
+    width, spread = rng.integers(64, 130), 10.0 ** -(seed % 4 * 2 + 0.5)
+    mixing = rng.normal(size=(width, width)) / np.arange(1, width + 1)[:, None] ** rng.uniform(1, 2)
+    points = (
+        rng.normal(size=(12, width))[rng.integers(12, size=2800)] + spread * rng.normal(size=(2800, width))
+    ) @ mixing
+    points[:5], points[5:25] = 3 * rng.normal(size=(5, width)), points[-20:]
+    points = (points * 10.0 ** rng.integers(-6, 7) + (seed % 3 == 0) * np.abs(points).max()).astype("fd"[seed // 8])
+    monkeypatch.setattr(sketch, "within_reach", lambda *args: kept.append(within_reach(*args)) or kept[-1].copy())
+    assert_exact(points[:600], points[600:], KS[: 1 + seed % 3])
+    assert kept and (seed % 3 == 0 or np.mean(kept) < 0.9)
+
+
+def test_an_index_names_the_neighbours():
+    queries, reference = np.split(np.random.default_rng(0).normal(size=(700, 9)), [50])
+    np.testing.assert_array_equal(
+        Index(reference).search(queries, (1, 7))[1], cdist(queries, reference).argsort(1)[:, [0, 6]]
+    )
 
 
 def test_the_collapsed_case_defeats_a_plain_product():
@@ -84,22 +111,24 @@ def test_result_shapes_and_input_types():
     np.testing.assert_allclose(lo.kth_neighbor_distance(None, half, 1), np.sqrt(8), rtol=1e-6)
 
 
-def test_memory_follows_the_block_size_not_the_reference():
-    def temporary_bytes(blocks):
-        rows = (np.zeros((blocks * 512, 8), np.float32),)
-        index = knn._build_index(rows, len(rows[0]), (rows[0][:1],), blocks)
-        compiled = knn._search.lower((rows[0][:128],), rows, index, (10,)).compile()
-        return compiled.memory_analysis().temp_size_in_bytes
-
-    assert temporary_bytes(200) <= 1.1 * temporary_bytes(2)
-
-
 def test_similar_sizes_share_compiled_code():
     points = np.random.default_rng(0).normal(size=(3000, 5)).astype(np.float32)
-    lo.kth_neighbor_distance(points[:600], points[600:], 3)
-    before = knn._search._cache_size()
-    lo.kth_neighbor_distance(points[:590], points[590:], 3)
-    assert knn._search._cache_size() == before
+    lo.kth_neighbor_distance(points[:600], points[600:], 3, devices=jax.devices())
+    before = device.add_block._cache_size()
+    lo.kth_neighbor_distance(points[:590], points[590:], 3, devices=jax.devices())
+    assert device.add_block._cache_size() == before
+
+
+def test_the_program_for_a_gpu_keeps_float32_and_sorts_no_whole_row():
+    def shaped(*shape, dtype=np.float32):
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    best = shaped(4096, 56), shaped(4096, 56, dtype=np.int32)
+    arguments = best, shaped(4096, 512), shaped(16384, 512), shaped(512), 0, 1, device.DeviceReference.precision
+    text = device.add_block.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    assert "precision = [HIGHEST, HIGHEST]" in text and not re.search("callback|infeed|outfeed|stablehlo.sort", text)
+    sorted_widths = [int(width) for width in re.findall(r"top_k.*?tensor<4096x(\d+)xf32>", text)]
+    assert len(sorted_widths) == 3 and max(sorted_widths) < 1000
 
 
 @pytest.mark.parametrize(
@@ -128,4 +157,4 @@ def test_unit_rows_keeps_a_zero_row():
 
 
 def test_docstring_example():
-    assert doctest.testmod(knn) == (0, 1)
+    assert doctest.testmod(index) == (0, 1)

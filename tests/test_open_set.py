@@ -17,7 +17,9 @@ from latent_ood.data import photos
 from latent_ood.data.images import PhotoPreprocessing, read_image
 from latent_ood.settings import load_config
 from latent_ood.studies.open_set.sets import load_data
+from latent_ood.studies.open_set.study import prepare
 from latent_ood.studies.schema import finalize
+from latent_ood.workdir import Workdir
 
 CLASSES = ["beach", "<b>$x$ & _y", "golfcourse", "river", "runway"]
 SETTING = {"data.known": "beach,<b>$x$ & _y,Golf Course", "data.unknown": "river", "data.outliers": "runway"}
@@ -114,14 +116,17 @@ def test_a_zip_and_prepared_tfds_give_the_folders_images(scenes, tmp_path, monke
         ({"data.unknown": "rivers"}, "no class 'rivers'"),
         ({"data.unknown": "Beach"}, "named twice"),
         ({"data.outliers": "()"}, "leave dpn out"),
+        ({"methods": "vim@subspace"}, "needs head"),
+        ({"methods": "knn:k=500"}, "k=500"),
         ({"data.test_share": "0.01"}, "too few"),
         ({"data.root": "nowhere"}, "latent_ood.download ucmerced"),
-        ({"methods": "knn"}, "one of subspace"),
+        ({"methods": "kmeans"}, "takes subspace"),
     ],
 )
-def test_bad_settings(scenes, overrides, message):
+def test_bad_settings(scenes, tmp_path, overrides, message):
+    small = {"data.root": str(scenes), "data.size": "32", "model.backbone": "resnet20", "model.weights": "none"}
     with pytest.raises(ValueError, match=message):
-        loaded(scenes, **overrides)
+        prepare(finalize(load_config("ucm:1"), SETTING | small | overrides), Workdir(tmp_path))
 
 
 def test_one_picture_in_two_encodings_is_refused(scenes, tmp_path):

@@ -11,7 +11,7 @@ from trees import TINY, flags, write_image, write_mstar, write_phoenix
 
 from latent_ood.settings import load_config
 from latent_ood.studies.schema import finalize
-from latent_ood.studies.shift.sets import load_data
+from latent_ood.studies.shift.study import load_data
 from latent_ood.workdir import Workdir
 
 

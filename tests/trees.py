@@ -97,3 +97,14 @@ def write_coil(root, count=12):
     for index, pixels in enumerate(np.random.RandomState(2).randint(0, 256, (count, 128, 128, 3), np.uint8)):
         Image.fromarray(pixels).save(root / f"obj{index // 4 + 1}__{5 * index}.png")
     return root
+
+
+def write_scenes(root, colors, count, seed=0):
+    """A folder for each class, whose pictures are noise around one colour, in mixed sizes."""
+    rng = np.random.default_rng(seed)
+    for name, color in colors.items():
+        (root / name).mkdir(parents=True)
+        for index in range(count):
+            pixels = color + rng.integers(20, size=3) + rng.integers(30, size=(16 + index % 3, 16, 3))
+            Image.fromarray(pixels.astype(np.uint8)).save(root / name / f"{index:03d}.png")
+    return root

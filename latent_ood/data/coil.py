@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from latent_ood.data.images import image_files, read_all, read_grey, resize
+from latent_ood.data.images import read_all, read_grey, resize
+from latent_ood.data.listing import image_files
 from latent_ood.errors import InputError
 
 

@@ -1,66 +1,147 @@
-"""Finding and decoding image files."""
+"""Decoding image files, and preparing photographs for a network."""
 
+import hashlib
+import io
+import warnings
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 from zipfile import BadZipFile
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from latent_ood.errors import InputError
-from latent_ood.runtime import usable_cores
+from latent_ood.parallel import usable_cores
 
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
+MOST_PIXELS = 178_956_970  # Pillow's own limit
+_LUMA = np.array([0.299, 0.587, 0.114])
 
 Item = TypeVar("Item")
 
-
-def visible_files(folder: Path) -> list[Path]:
-    """Every file under `folder`, sorted, without hidden ones and the clutter that macOS adds to archives."""
-    found: list[Path] = []
-    for path in sorted(folder.iterdir(), key=lambda path: path.name):
-        if not path.name.startswith(".") and path.name != "__MACOSX":
-            found += visible_files(path) if path.is_dir() else [path]
-    return found
-
-
-def image_files(folder: Path) -> list[Path]:
-    return [path for path in visible_files(folder) if path.suffix.lower() in IMAGE_SUFFIXES]
+# It warns from half its limit, and aerial images are that large.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
 
 
 def to_unit_range(pixels: np.ndarray) -> np.ndarray:
-    """Unsigned pixels as a share of their type's range. Other types have no white level, and stay as they are."""
-    return pixels / np.iinfo(pixels.dtype).max if pixels.dtype.kind == "u" else pixels.astype(np.float64)
+    """8- and 16-bit pixels as a share of their type's range. Other types have no white level, and stay as they are."""
+    return pixels / np.iinfo(pixels.dtype).max if has_white(pixels.dtype) else pixels.astype(np.float64)
 
 
-def read_image(path: Path, channels: int) -> np.ndarray:
-    """[height, width] for one channel, or RGB. At the file's full depth: in [0, 1] for 8 and 16 bits."""
+def has_white(dtype: np.dtype) -> bool:
+    return dtype.kind == "u" and dtype.itemsize <= 2
+
+
+def read_image(path: Any, channels: int) -> np.ndarray:
+    """Upright, without alpha, in the file's own type: [height, width] if grey or one channel is asked for, else RGB."""
     try:
-        with path.open("rb") as file, Image.open(file) as stored:
-            image = ImageOps.exif_transpose(stored)
-            deep = image.mode.startswith(("I", "F"))
-            pixels = to_unit_range(np.asarray(image if deep else image.convert("L" if channels == 1 else "RGB")))
+        with path.open("rb") as file:
+            pixels = _decode(file, channels)
     except UnidentifiedImageError as error:
         raise InputError(f"cannot read image {path}: it is damaged, or in no known format") from error
-    except (OSError, ValueError, SyntaxError, BadZipFile, zlib.error, Image.DecompressionBombError) as error:
+    except (
+        OSError,
+        ValueError,
+        SyntaxError,
+        RuntimeError,
+        BadZipFile,
+        zlib.error,
+        Image.DecompressionBombError,
+    ) as error:
         raise InputError(f"cannot read image {path}: {error}") from error
-    if not np.isfinite(pixels).all():
+    if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
         raise InputError(f"image {path} holds NaN or infinity")
     return pixels
 
 
-def read_grey(path: Path) -> np.ndarray:
-    return read_image(path, 1)
+def _decode(file: IO[bytes], channels: int) -> np.ndarray:
+    start = file.read(26)
+    file.seek(0)
+    if start[:2] in (b"II", b"MM") and (deep := _deep_tiff(file)) is not None:
+        return _upright(*deep, channels)
+    with Image.open(file) as image:
+        # Pillow would cut 16-bit colour to 8 bits. Bytes 24 and 25 of a PNG are its depth and its colour type.
+        if image.format == "PNG" and start[24] == 16 and start[25]:
+            from imagecodecs import png_decode
+
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+            file.seek(0)
+            return _upright(png_decode(file.read()), orientation, channels)
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith(("I", "F")):
+            return np.asarray(image)
+        mode = "L" if channels == 1 or image.mode in ("1", "L", "LA") else "RGB"
+        opaque = image.convert("RGBA") if image.mode == "P" else image  # or Pillow warns of its transparency
+        return np.asarray(opaque if opaque.mode == mode else opaque.convert(mode))
+
+
+def _deep_tiff(
+    file: IO[bytes], wanted: Callable[[np.dtype], bool] = lambda dtype: True
+) -> tuple[np.ndarray, int] | None:
+    """The first page's pixels and orientation, if it has more than 8 bits a sample."""
+    import tifffile
+
+    try:
+        with tifffile.TiffFile(
+            file if isinstance(file, io.BytesIO | io.BufferedReader) else io.BytesIO(file.read())
+        ) as tiff:
+            page = tiff.pages.first
+            if page.dtype is None or page.dtype.itemsize == 1 or not wanted(page.dtype):
+                return None
+            if page.size > 4 * MOST_PIXELS or page.imagewidth * page.imagelength > MOST_PIXELS:
+                raise ValueError(f"its shape {page.shape} exceeds the limit of {MOST_PIXELS} pixels")
+            pixels = np.moveaxis(page.asarray(), 0, -1) if page.axes == "SYX" else page.asarray()
+            if pixels.dtype.kind == "c" or pixels.ndim not in (2, 3) or np.atleast_3d(pixels).shape[2] > 4:
+                raise ValueError(f"it holds {pixels.dtype}{list(pixels.shape)}, which is neither grey nor RGB")
+            inverted = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and has_white(pixels.dtype)
+            return ~pixels if inverted else pixels, page.tags.valueof("Orientation", 1)
+    except (IndexError, KeyError, TypeError, ArithmeticError) as error:
+        raise ValueError("it is damaged") from error
+    finally:
+        file.seek(0)
+
+
+def _upright(pixels: np.ndarray, orientation: int, channels: int) -> np.ndarray:
+    """Drops alpha, and applies one of EXIF's eight orientations."""
+    if pixels.ndim == 3:
+        pixels = pixels[..., 0] if pixels.shape[2] < 3 else pixels[..., :3]
+    if pixels.ndim == 3 and channels == 1:
+        grey = pixels @ _LUMA
+        pixels = grey.round().astype(pixels.dtype) if has_white(pixels.dtype) else grey
+    pixels = pixels.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else pixels
+    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+
+def read_grey(path: Any) -> np.ndarray:
+    return to_unit_range(read_image(path, 1))
+
+
+def find_levels(files: Sequence[Any]) -> tuple[float, float] | None:
+    """Black and white for the float, signed and 32-bit images among `files`: 0 and 1 if they all lie within that."""
+
+    def extremes(file: Any) -> np.ndarray:
+        with file.open("rb") as opened:
+            try:
+                deep = _deep_tiff(opened, lambda dtype: not has_white(dtype))
+            except (ValueError, RuntimeError):  # `read_image` will name it
+                deep = None
+        pixels = np.empty(0) if deep is None else _upright(*deep, 3)
+        return np.array([pixels.min(), pixels.max()], float) if pixels.size else np.full(2, np.nan)
+
+    tiffs = [file for file in files if file.name.lower().endswith((".tif", ".tiff"))]
+    found = np.reshape(map_files(extremes, tiffs), (-1, 2))
+    if not len(found := found[np.isfinite(found).all(1)]):
+        return None
+    return min(0.0, float(found.min())), 1.0 if 0 <= found.min() <= found.max() <= 1 else float(found.max())
 
 
 def resize(image: np.ndarray, size: int) -> np.ndarray:
     """Antialiased bilinear resizing to a square, a channel at a time so that no depth is lost."""
     if image.ndim == 3:
         return np.stack([resize(image[..., channel], size) for channel in range(image.shape[-1])], -1)
-    return np.asarray(Image.fromarray(image.astype(np.float32)).resize((size, size), Image.Resampling.BILINEAR))
+    plane = image / np.float32(np.iinfo(image.dtype).max) if has_white(image.dtype) else image.astype(np.float32)
+    return np.asarray(Image.fromarray(plane).resize((size, size), Image.Resampling.BILINEAR))
 
 
 class PhotoPreprocessing(NamedTuple):
@@ -68,12 +149,17 @@ class PhotoPreprocessing(NamedTuple):
 
     size: int
     channels: int = 3
+    levels: Sequence[float] | None = None  # black and white, for pixels whose type does not say
 
-    def __call__(self, pixels: np.ndarray, source: Path | str) -> np.ndarray:
-        if pixels.min() < 0 or pixels.max() > 1:
-            raise InputError(f"{source} has float or 32-bit pixels outside [0, 1], so its white level is unknown")
-        image = 2 * resize(pixels, self.size) - 1
-        return np.broadcast_to(np.atleast_3d(image), (self.size, self.size, 3)).astype(np.float16)
+    def __call__(self, pixels: np.ndarray, source: Any) -> np.ndarray:
+        pixels = pixels[..., :3] if pixels.ndim == 3 else pixels
+        if not has_white(pixels.dtype) and self.levels is not None:
+            pixels = (pixels - np.float64(self.levels[0])) / (self.levels[1] - self.levels[0] or 1)
+        elif not has_white(pixels.dtype) and (pixels.min() < 0 or pixels.max() > 1):
+            raise InputError(
+                f"{source} has float or 32-bit pixels outside [0, 1], so its white level is unknown; give the model levels"
+            )
+        return np.broadcast_to(np.atleast_3d(2 * resize(pixels, self.size) - 1), (self.size, self.size, 3))
 
 
 def stack_images(images: Iterable[np.ndarray]) -> np.ndarray:
@@ -86,6 +172,16 @@ def turned(images: np.ndarray, view: int) -> np.ndarray:
     return np.rot90(images[:, :, ::-1] if view >= 4 else images, (0, 2, 1, 3)[view % 4], (1, 2))
 
 
-def read_all(read: Callable[[Item], np.ndarray], items: Sequence[Item]) -> np.ndarray:
+def image_digests(images: np.ndarray) -> np.ndarray:
+    """A number for each prepared image, by which a network's training images are known again."""
+    digests = (hashlib.sha256(image.astype("<f2", order="C").data).digest()[:8] for image in images)
+    return np.frombuffer(b"".join(digests), "<u8")
+
+
+def map_files(function: Callable[[Item], np.ndarray], items: Sequence[Item]) -> list[np.ndarray]:
     with ThreadPoolExecutor(usable_cores()) as pool:
-        return stack_images(pool.map(read, items))
+        return list(pool.map(function, items))
+
+
+def read_all(read: Callable[[Item], np.ndarray], items: Sequence[Item]) -> np.ndarray:
+    return stack_images(map_files(read, items))

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from latent_ood.data import phoenix
-from latent_ood.data.images import image_files, read_all, read_grey, visible_files
+from latent_ood.data.images import read_all, read_grey
 from latent_ood.data.labelled import LabelledImages
+from latent_ood.data.listing import image_files, visible_files
 from latent_ood.data.sar import ChipPreprocessing, vehicle_name
 from latent_ood.errors import InputError
 

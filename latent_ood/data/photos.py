@@ -2,18 +2,17 @@
 
 import hashlib
 import re
-import zipfile
 import zlib
 from collections.abc import Sequence
 from itertools import pairwise
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
-from latent_ood.data.images import PhotoPreprocessing, image_files, read_all, read_image
+from latent_ood.data.images import PhotoPreprocessing, read_all, read_image
 from latent_ood.data.labelled import LabelledImages
-from latent_ood.data.tfds import labelled_records
+from latent_ood.data.listing import list_images
 from latent_ood.errors import InputError
 
 
@@ -24,14 +23,9 @@ def class_key(name: str) -> str:
 
 def files_by_class(source: str) -> dict[str, list[Any]]:
     """An image's class is the folder that holds it. Every source gives the same order: by file name."""
-    if source.startswith("tfds:"):
-        pairs: list[tuple[str, Any]] = list(labelled_records(source.removeprefix("tfds:")))
-    else:
-        try:
-            root: Any = zipfile.Path(source) if Path(source).is_file() else Path(source)
-        except zipfile.BadZipFile as error:
-            raise InputError(f"{source} is not a folder or a whole zip file: {error}") from error
-        pairs = [(path.parent.name, path) for path in image_files(root)]
+    listing = list_images(source)
+    folders = (PurePosixPath(Path(source).name, name).parent.name for name in listing.ids)
+    pairs = zip(listing.labels or [] if source.startswith("tfds:") else folders, listing.files, strict=False)
     classes: dict[str, list[Any]] = {}
     for name, file in sorted(pairs, key=lambda pair: Path(pair[1].name).stem):
         classes.setdefault(class_key(name), []).append(file)
@@ -48,7 +42,7 @@ def load_classes(files: dict[str, list[Any]], names: Sequence[str], size: int) -
         raise InputError(f"{twice[0][0]} and {twice[0][1]} have one class and name; keep one copy of the data")
     prepare = PhotoPreprocessing(size)
     return LabelledImages.of(
-        read_all(lambda row: prepare(read_image(row[1], 3), row[1]), rows),
+        read_all(lambda row: prepare(read_image(row[1], 3), row[1]).astype(np.float16), rows),
         names=[name for name, _ in rows],
         ids=ids,
     )

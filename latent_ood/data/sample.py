@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latent_ood.data.images import read_all, read_grey, visible_files
+from latent_ood.data.images import read_all, read_grey
 from latent_ood.data.labelled import LabelledImages
+from latent_ood.data.listing import visible_files
 from latent_ood.data.sar import ChipPreprocessing
 from latent_ood.errors import InputError
 

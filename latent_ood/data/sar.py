@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latent_ood.data.images import stack_images
+from latent_ood.data.images import stack_images, to_unit_range
 from latent_ood.errors import InputError
 
 # MSTAR's headers state this range, and SAMPLE's decibel images span it.
@@ -24,7 +24,7 @@ class ChipPreprocessing(NamedTuple):
 
     def __call__(self, pixels: np.ndarray, source: Path | str) -> np.ndarray:
         """QPM, the central crop, and its range stretched to [-1, 1]. `source` names it in errors."""
-        chip = center_crop(pixels.T if self.transpose else pixels, self.size, source)
+        chip = to_unit_range(center_crop(pixels.T if self.transpose else pixels, self.size, source))
         if self.rendering == "decibel":
             chip = 10 ** (_DECIBEL_RANGE * (chip - 1) / 40)
         elif self.rendering == "magnitude":

@@ -2,27 +2,33 @@
 
 import io
 import os
+import threading
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from latent_ood.errors import InputError
 
+_reading = threading.Lock()
+
 
 class Record(NamedTuple):
-    """An encoded image that can be opened like a file."""
+    """An encoded image that can be opened like a file. It is read only then."""
 
     name: str
-    content: bytes
+    split: Any
+    place: int
 
     def open(self, mode: str) -> IO[bytes]:
-        return io.BytesIO(self.content)
+        with _reading:
+            return io.BytesIO(self.split[self.place]["image"])
 
     def __str__(self) -> str:
         return self.name
 
 
-def labelled_records(name: str) -> list[tuple[str, Record]]:
-    """Class names and images, from all splits of the newest prepared version under `$TFDS_DATA_DIR`."""
+def labelled_records(source: str) -> list[tuple[str, Record]]:
+    """Class names, or "", and images of `NAME[:SPLIT]`, from the newest prepared version under `$TFDS_DATA_DIR`."""
+    name, _, wanted = source.partition(":")
     try:
         import tensorflow_datasets as tfds
     except ImportError as error:
@@ -37,12 +43,15 @@ def labelled_records(name: str) -> list[tuple[str, Record]]:
         )
     builder = tfds.builder_from_directory(max(versions, key=lambda folder: tfds.core.Version(folder.name)))
     features = builder.info.features
-    if not {"image", "label"} <= set(features):
-        raise InputError(f"tfds:{name} has the features {sorted(features)}, not `image` and `label`")
+    if "image" not in features:
+        raise InputError(f"tfds:{name} has the features {sorted(features)}, and no `image`")
+    splits = builder.as_data_source(decoders={"image": tfds.decode.SkipDecoding()})
+    if wanted and wanted not in splits:
+        raise InputError(f"tfds:{name} has no split {wanted!r}; it has {', '.join(splits)}")
 
-    def record(split: str, index: int, example: dict[str, Any]) -> tuple[str, Record]:
-        file_name = example.get("filename", f"{split}_{index:07d}.png".encode())
-        return features["label"].int2str(int(example["label"])), Record(file_name.decode(), example["image"])
+    def record(split: str, place: int, example: dict[str, Any]) -> tuple[str, Record]:
+        file_name = example.get("filename", f"{split}_{place:07d}.png".encode())
+        label = features["label"].int2str(int(example["label"])) if example.get("label", -1) >= 0 else ""
+        return label, Record(file_name.decode(), splits[split], place)
 
-    sources = builder.as_data_source(decoders={"image": tfds.decode.SkipDecoding()})
-    return [record(split, i, example) for split, source in sources.items() for i, example in enumerate(source)]
+    return [record(split, *each) for split in ([wanted] if wanted else splits) for each in enumerate(splits[split])]

@@ -1,11 +1,56 @@
 """Outlier scores and thresholds over feature arrays.
 
-A method is a module with `fit(reference, **options)`, which returns a dict of arrays, and `score(state, inputs)`.
-A larger score always means more outlying.
+A method is a module with `fit(reference, **options)`, which returns a dict of arrays and neighbour indexes, and
+`score(state, inputs)`. Both take an `Embedding`. A larger score always means more outlying. A method that finds
+neighbours also has `search(state, inputs)`, for the scores and each input's nearest reference row.
 """
 
+import importlib
+import inspect
 from types import ModuleType
+from typing import Any
 
-from latent_ood.detectors import knn, layered_knn, msp, subspace
+from latent_ood.errors import InputError
 
-METHODS: dict[str, ModuleType] = {"knn": knn, "layered_knn": layered_knn, "msp": msp, "subspace": subspace}
+METHODS = (
+    "knn",
+    "layered_knn",
+    "subspace",
+    "mahalanobis",
+    "vim",
+    "nnguide",
+    "fdbd",
+    "msp",
+    "max_logit",
+    "energy",
+    "gen",
+    "react",
+    "scale",
+)
+
+
+def find_method(name: str, options: Any = ()) -> ModuleType:
+    """Imports it only now, since some methods need JAX and most commands need one method."""
+    if name not in METHODS:
+        raise InputError(f"unknown method {name!r}; choose from {', '.join(METHODS)}")
+    module = importlib.import_module(f"{__name__}.{name}")
+    if options and (unknown := set(options) - set(known := list(inspect.signature(module.fit).parameters)[1:])):
+        raise InputError(f"{name} has no option {min(unknown)!r}; it takes {', '.join(known) or 'none'}")
+    return module
+
+
+def parse_method(text: str) -> tuple[str, dict[str, Any]]:
+    """A method with its options, as flags and configs write it: `knn:k=10`, `layered_knn:layers=features+stage2`."""
+    name, *pairs = text.split(":")
+    options = {key: _value(value) for key, _, value in (pair.partition("=") for pair in pairs)}
+    find_method(name, options)
+    return name, options
+
+
+def _value(text: str) -> Any:
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            pass
+    return {"": True, "true": True, "false": False}.get(text.lower(), text.split("+") if "+" in text else text)

@@ -1,134 +1,163 @@
 """A method, fitted and calibrated: scores, p-values and decisions."""
 
-import inspect
-import math
-from collections.abc import Callable
+import os
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from latent_ood.detectors import METHODS
-from latent_ood.detectors.thresholds import calibration_size, conformal_p_values, conformal_threshold
-from latent_ood.embedding import Embedding
+from latent_ood.data.records import as_record
+from latent_ood.detectors import find_method, storage
+from latent_ood.detectors.common import State
+from latent_ood.detectors.thresholds import ConformalScale, algorithm1_threshold, discoveries
+from latent_ood.embedding import Embedding, Head, PackedModel
 from latent_ood.errors import InputError
-from latent_ood.kernels.rows import as_rows
-
-_HELD_OUT_SHARE = 0.2
+from latent_ood.kernels.rows import unit_rows
 
 
-@dataclass(frozen=True)
+class Decisions(NamedTuple):
+    """One value an input."""
+
+    score: np.ndarray
+    p_value: np.ndarray
+    is_outlier: np.ndarray
+    predicted_class: np.ndarray | None  # if there are logits
+    nearest_reference: np.ndarray | None  # its id or row number, from methods that find neighbours
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Detector:
+    """Made by `fit_detector` or `load_detector`. Its methods take features or a record, and `logits=` if needed."""
+
     method: str
     alpha: float
-    threshold: float
-    state: dict[str, np.ndarray] = field(repr=False)
-    widths: dict[str, int] = field(repr=False)  # of the arrays that it was fitted on
-    calibration_scores: np.ndarray = field(repr=False)
-    calibration_groups: np.ndarray = field(repr=False)
+    threshold_rule: str
+    options: dict[str, Any]
+    widths: dict[str, int]  # of the arrays that it was fitted on
+    state: State
+    calibration: State  # scores and groups; for thresholds per class, the rows' classes, their names and means
+    reference_ids: np.ndarray | None = None
+    columns: Any = None  # the features' names
+    classes: np.ndarray | None = None  # the logits' names
+    head: Head | None = None
+    model: PackedModel | None = None
+    source: State = field(default_factory=dict)  # labelled held-out rows, to estimate accuracy from
+    notes: dict[str, Any] = field(default_factory=dict)  # the command line's, on how it read the reference
+    gallery: State = field(default_factory=dict)  # the command line's: neighbours for a method that finds none
 
-    def score(self, features: Any, *, logits: Any = None) -> np.ndarray:
-        """One score a row; larger is more outlying."""
-        return _score(self.method, self.state, self.widths, _checked(features, logits=logits))
+    def __repr__(self) -> str:
+        return f"Detector({self.method!r}, alpha={self.alpha}, threshold={self.threshold}, options={self.options})"
 
-    def p_value(self, features: Any, *, logits: Any = None) -> np.ndarray:
-        """The conformal p-value: for data like the calibration's, at most p with probability at most p."""
-        return conformal_p_values(self.score(features, logits=logits), self.calibration_scores, self.calibration_groups)
-
-    def is_outlier(self, features: Any, *, logits: Any = None) -> np.ndarray:
-        return self.score(features, logits=logits) > self.threshold
-
-
-def fit_detector(
-    method: str,
-    features: Any,
-    *,
-    labels: Any = None,
-    logits: Any = None,
-    groups: Any = None,
-    calibration: Any = None,
-    alpha: float = 0.01,
-    seed: int = 0,
-    **options: Any,
-) -> Detector:
-    """Fits a detector that flags at most `alpha` of new in-distribution data, in expectation.
-
-    Args:
-        features: [n, width], or the record that `embed` returns.
-        groups: a name for each row. Rows of one group are held out together, and count as one.
-        calibration: features of images that neither the network nor `features` includes. Without it, a fifth of the
-            groups, or as many as `alpha` needs, is left out of the fit and used instead.
-        options: the method's own, such as `k`.
-    """
-    if method not in METHODS:
-        raise InputError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")
-    _require_known_options(method, METHODS[method].fit, options)
-    reference = _checked(features, labels=labels, logits=logits, groups=groups)
-    if calibration is None:
-        left_out = _rows_to_leave_out(_group_numbers(reference), alpha, seed)
-        reference, held_out = reference[~left_out], reference[left_out]
-    else:
-        held_out = _checked(calibration)
-        _require_unseen(held_out.features, reference.features)
-    if not len(reference):
-        raise InputError("there are no rows to fit")
-    state = METHODS[method].fit(reference, **options)
-    widths = {name: array.shape[1] for name, array in reference.matrices().items()}
-    scores, numbers = _score(method, state, widths, held_out), _group_numbers(held_out)
-    return Detector(method, alpha, conformal_threshold(scores, alpha, numbers), state, widths, scores, numbers)
-
-
-def _require_unseen(calibration: np.ndarray, reference: np.ndarray) -> None:
-    """A few repeats are in the nature of real data. Many mean that the fit is to judge itself."""
-    seen = {hash(row.tobytes()) for row in reference.astype(np.float32)}
-    repeats = sum(hash(row.tobytes()) in seen for row in calibration.astype(np.float32))
-    # Data that is mostly repeats anyway will repeat in the calibration too.
-    if repeats > len(calibration) / 2 and len(seen) > len(reference) / 2:
-        raise InputError(
-            f"{repeats} of {len(calibration)} calibration rows are also in features; they must be held out"
+    @cached_property
+    def threshold(self) -> Any:
+        """A score above it is an outlier. With thresholds per class, a dict by class."""
+        names = self.calibration.get("names")
+        return (
+            float(self._limits[0]) if names is None else dict(zip(names.tolist(), self._limits.tolist(), strict=True))
         )
 
+    def score(self, features: Any = None, *, logits: Any = None) -> np.ndarray:
+        """One score a row; larger is more outlying."""
+        return self.scores_of(self.checked(features, logits))
 
-def _require_known_options(method: str, fit: Callable[..., Any], options: dict[str, Any]) -> None:
-    known = list(inspect.signature(fit).parameters)[1:]
-    if unknown := sorted(options.keys() - known):
-        raise InputError(f"{method} has no option {unknown[0]!r}; it takes {', '.join(known) or 'none'}")
+    def p_value(self, features: Any = None, *, logits: Any = None) -> np.ndarray:
+        """The conformal p-value: for data like the calibration's, at most p with probability at most p."""
+        inputs = self.checked(features, logits)
+        return self._p_values(self.scores_of(inputs), self.strata(inputs))
+
+    def is_outlier(self, features: Any = None, *, logits: Any = None) -> np.ndarray:
+        inputs = self.checked(features, logits)
+        return self.scores_of(inputs) > self._limits[self.strata(inputs)]
+
+    def decide(self, features: Any = None, *, logits: Any = None) -> Decisions:
+        """All that the detector can say of each row, from one pass."""
+        inputs, method, nearest = self.checked(features, logits), find_method(self.method), None
+        if hasattr(method, "search") and self.reference_ids is not None:
+            scores, rows = method.search(self.state, inputs)
+            scores, nearest = scores.astype(np.float64), self.reference_ids[rows]
+        else:
+            scores = self.scores_of(inputs)
+        predicted = inputs.need("logits").argmax(1) if inputs.has_logits else None
+        predicted = predicted if predicted is None or self.classes is None else self.classes[predicted]
+        strata = self.strata(inputs)
+        return Decisions(scores, self._p_values(scores, strata), scores > self._limits[strata], predicted, nearest)
+
+    def discoveries(self, features: Any = None, *, logits: Any = None, fdr: float = 0.1) -> np.ndarray:
+        """Flags rows of a batch so that, in expectation, at most the share `fdr` of the flags are false alarms."""
+        return self.discoveries_among(self.p_value(features, logits=logits), fdr)
+
+    def discoveries_among(self, p_values: np.ndarray, fdr: float) -> np.ndarray:
+        if self.threshold_rule != "conformal":
+            raise InputError("false-discovery control needs conformal p-values, and Algorithm 1 gives none")
+        return discoveries(p_values, fdr, max(scale.count for scale in self._scales))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a folder that appears, or replaces an earlier detector, only once it is whole."""
+        storage.write(Path(path), {name: getattr(self, name) for name in self.__dataclass_fields__})
+
+    def checked(self, features: Any, logits: Any = None, labelled: bool = False) -> Embedding:
+        """The inputs as the method takes them."""
+        inputs = self._in_column_order(as_record(features, labelled, logits=logits))
+        if not len(inputs):
+            empty = {name: np.empty((0, width), np.float32) for name, width in self.widths.items()}
+            inputs = Embedding(empty.pop("features", inputs.features), empty.pop("logits", None), empty)
+        for name, matrix in inputs.matrices().items():
+            if matrix.shape[1] != (width := self.widths.get(name, matrix.shape[1])):
+                raise InputError(f"{name} is {matrix.shape[1]} wide, but the detector was fitted on {width}")
+        return replace(inputs, head=self.head)
+
+    def scores_of(self, inputs: Embedding) -> np.ndarray:
+        scores = np.asarray(find_method(self.method).score(self.state, inputs), np.float64)
+        if not (finite := np.isfinite(scores)).all():
+            raise InputError(f"row {finite.argmin()} is too large for {self.method} to score")
+        return scores
+
+    def strata(self, inputs: Embedding) -> np.ndarray:
+        """Which threshold each row meets: that of its nearest class mean, or else of its largest logit."""
+        if "means" in self.calibration:
+            return self.calibration["means"].search(unit_rows(inputs.need("features")), [1])[1][:, 0]
+        return inputs.need("logits").argmax(1) if "names" in self.calibration else np.zeros(len(inputs), int)
+
+    def _in_column_order(self, inputs: Embedding) -> Embedding:
+        if self.columns is None or inputs.columns is None or list(inputs.columns) == list(self.columns):
+            return inputs
+        places = {name.casefold(): place for place, name in enumerate(inputs.columns)}
+        missing = [name for name in self.columns if name.casefold() not in places]
+        if len(missing) == len(self.columns):  # named another way altogether, so only their order can tell
+            return inputs
+        if missing:
+            raise InputError(f"the input lacks the column {missing[0]!r}, which the detector was fitted on")
+        order = [places[name.casefold()] for name in self.columns]
+        return replace(inputs, features=inputs.features.take(order, 1), columns=self.columns)
+
+    @cached_property
+    def _scales(self) -> list[ConformalScale]:
+        scores, groups, strata = (self.calibration[name] for name in ("scores", "groups", "strata"))
+        count = len(self.calibration.get("names", [0]))
+        return [ConformalScale.of(scores[strata == index], groups[strata == index]) for index in range(count)]
+
+    @cached_property
+    def _limits(self) -> np.ndarray:
+        if self.threshold_rule == "algorithm1":
+            return np.array([algorithm1_threshold(self.calibration["scores"], self.alpha)])
+        names = [f" of class {name}" for name in self.calibration.get("names", [])] or [""]
+        return np.array([scale.threshold(self.alpha, name) for scale, name in zip(self._scales, names, strict=True)])
+
+    def _p_values(self, scores: np.ndarray, strata: np.ndarray) -> np.ndarray:
+        p_values = np.empty(len(scores))
+        for index in np.unique(strata):
+            p_values[strata == index] = self._scales[index].p_values(scores[strata == index])
+        return p_values
 
 
-def _checked(features: Any, **given: Any) -> Embedding:
-    record = features if isinstance(features, Embedding) else Embedding(features)
-    record = replace(record, **{name: value for name, value in given.items() if value is not None})
-    checked = Embedding(
-        as_rows(record.features, "features"),
-        None if record.logits is None else as_rows(record.logits, "logits"),
-        {name: as_rows(layer, name) for name, layer in record.layers.items()},
-        *(None if column is None else np.asarray(column) for column in (record.labels, record.groups)),
-    )
-    for name, matrix in checked.matrices().items():
-        if len(matrix) != len(checked):
-            raise InputError(f"{name} has {len(matrix)} rows, and features {len(checked)}")
-    for name, column in (("labels", checked.labels), ("groups", checked.groups)):
-        if column is not None and column.shape != (len(checked),):
-            raise InputError(f"{name} must have one value for each of {len(checked)} rows, not {list(column.shape)}")
-        if column is not None and (missing := [i for i, x in enumerate(column.tolist()) if x is None or x != x]):
-            raise InputError(f"{name} has no value in row {missing[0]}")
-    return checked
-
-
-def _score(method: str, state: dict[str, np.ndarray], widths: dict[str, int], inputs: Embedding) -> np.ndarray:
-    for name, matrix in inputs.matrices().items():
-        if matrix.shape[1] != widths.get(name, matrix.shape[1]):
-            raise InputError(f"{name} is {matrix.shape[1]} wide, but the detector was fitted on {widths[name]}")
-    return np.asarray(METHODS[method].score(state, inputs), np.float64)
-
-
-def _group_numbers(record: Embedding) -> np.ndarray:
-    return np.arange(len(record)) if record.groups is None else np.unique(record.groups, return_inverse=True)[1]
-
-
-def _rows_to_leave_out(groups: np.ndarray, alpha: float, seed: int) -> np.ndarray:
-    count, needed = len(np.unique(groups)), calibration_size(alpha)
-    if count <= needed:
-        raise InputError(f"alpha={alpha} needs {needed} independent rows to calibrate on and more to fit, not {count}")
-    chosen = np.random.RandomState(seed).permutation(count)[: max(needed, math.floor(_HELD_OUT_SHARE * count))]
-    return np.isin(groups, chosen)
+def load_detector(path: str | os.PathLike[str]) -> Detector:
+    """Opens what `Detector.save` or `detect fit` wrote. It runs no code from the folder."""
+    fields = storage.read(Path(path))
+    try:
+        detector = Detector(**fields)
+        find_method(detector.method), detector.threshold
+    except (TypeError, KeyError) as error:
+        raise InputError(f"the detector {path} is damaged: {error!r}") from error
+    return detector

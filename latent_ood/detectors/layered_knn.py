@@ -8,52 +8,70 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from latent_ood.detectors.common import State, class_means, option, scatter
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
-from latent_ood.kernels.knn import checked_ranks, kth_neighbor_distance
-from latent_ood.kernels.rows import unit_rows
-
-# The latent's log distances spread about twice as widely as the frozen stage's, so this gives them an equal say.
-_DEFAULT_LAYERS = {"features": 1.0, "frozen_stage3": 2.0}
+from latent_ood.kernels.knn import Index, checked_ranks
+from latent_ood.kernels.rows import map_rows, unit_rows
 
 
-def fit(
-    reference: Embedding, *, layers: Mapping[str, float] | Sequence[str] = _DEFAULT_LAYERS, k: int = 1
-) -> dict[str, np.ndarray]:
+def fit(reference: Embedding, *, layers: Mapping[str, float] | Sequence[str] | None = None, k: int = 1) -> State:
     """`layers` maps names to their weights in the geometric mean. Without labels, all rows are one class."""
+    layers = _default_layers(reference) if layers is None else layers
     weights = layers if isinstance(layers, Mapping) else dict.fromkeys(np.atleast_1d(layers).tolist(), 1.0)
-    if not weights or not all(0 < weight < np.inf for weight in weights.values()):
-        raise InputError(f"layers must name at least one layer, each with a weight above 0, not {layers!r}")
+    if not weights:
+        raise InputError("layers must name at least one layer")
     [k] = checked_ranks([k], len(reference))
     labels = np.zeros(len(reference)) if reference.labels is None else reference.labels
-    state = {"k": np.array(k), "layers": np.array(list(weights)), "weights": np.array(list(weights.values()), float)}
+    state: State = {"k": np.array(k), "layers": np.array(list(weights))}
+    state["weights"] = np.array([option("a layer's weight", weight, 0) for weight in weights.values()])
     for name in weights:
-        rows = unit_rows(reference.need(name).astype(np.float64))
-        state[f"{name}/mean"] = rows.mean(0)
+        rows = unit_rows(reference.need(name))
+        state[f"{name}/mean"] = rows.mean(0, np.float64)
         state[f"{name}/basis"], state[f"{name}/damping"] = _within_class_whitening(rows, labels)
-        state[f"{name}/reference"] = _whitened(state, name, reference)
+        state[f"{name}/reference"] = Index(_whitened(state, name, reference))
     return state
 
 
-def score(state: dict[str, np.ndarray], inputs: Embedding) -> np.ndarray:
-    product = np.ones(len(inputs))
+def _default_layers(reference: Embedding) -> dict[str, float]:
+    # The latent's log distances spread about twice as widely as the frozen stage's, so this gives them an equal say.
+    stages = sorted(name for name in reference.layers if name.startswith("stage"))
+    middle = "frozen_stage3" if "frozen_stage3" in reference.layers or len(stages) < 2 else stages[-2]
+    return {"features": 1.0, middle: 2.0}
+
+
+def search(state: State, inputs: Embedding) -> tuple[np.ndarray, np.ndarray]:
+    """The nearest row is that of the first layer."""
+    product, nearest = np.ones(len(inputs)), []
     for name, weight in zip(state["layers"].tolist(), state["weights"] / state["weights"].sum(), strict=True):
-        product *= (
-            kth_neighbor_distance(_whitened(state, name, inputs), state[f"{name}/reference"], int(state["k"])) ** weight
+        distances, rows = state[f"{name}/reference"].search(
+            _whitened(state, name, inputs), sorted({1, int(state["k"])})
         )
-    return product
+        product *= distances[:, -1] ** weight
+        nearest.append(rows[:, 0])
+    return product, nearest[0]
+
+
+def score(state: State, inputs: Embedding) -> np.ndarray:
+    return search(state, inputs)[0]
 
 
 def _within_class_whitening(rows: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The axes of the pooled covariance, and how much of each to remove. Its mean variance is the shrinkage."""
-    _, index, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    sums = np.zeros((len(sizes), rows.shape[1]))
-    np.add.at(sums, index, rows)
-    _, spread, basis = np.linalg.svd(rows - (sums / sizes[:, None])[index], full_matrices=False)
-    shrinkage = max(np.square(spread).sum() / rows.shape[1], 1e-20)  # identical rows leave nothing to damp
-    return basis, 1 - np.sqrt(shrinkage / (np.square(spread) + shrinkage))
+    _, index, means = class_means(rows, labels)
+    if len(rows) < rows.shape[1]:
+        _, spread, basis = np.linalg.svd(rows - means[index], full_matrices=False)
+        variances = np.square(spread)
+    else:
+        variances, axes = np.linalg.eigh(scatter(rows, means, index)[0])
+        basis = axes.T
+    shrinkage = max(variances.sum() / rows.shape[1], 1e-20)  # identical rows leave nothing to damp
+    return basis, 1 - np.sqrt(shrinkage / (np.maximum(variances, 0) + shrinkage))
 
 
-def _whitened(state: dict[str, np.ndarray], name: str, inputs: Embedding) -> np.ndarray:
-    rows, basis = unit_rows(inputs.need(name).astype(np.float64)) - state[f"{name}/mean"], state[f"{name}/basis"]
-    return unit_rows(rows - (rows @ basis.T * state[f"{name}/damping"]) @ basis).astype(np.float32)
+def _whitened(state: State, name: str, inputs: Embedding) -> np.ndarray:
+    def of_block(block: np.ndarray) -> np.ndarray:
+        rows, basis = unit_rows(block.astype(np.float64)) - state[f"{name}/mean"], state[f"{name}/basis"]
+        return unit_rows(rows - (rows @ basis.T * state[f"{name}/damping"]) @ basis).astype(np.float32)
+
+    return map_rows(of_block, inputs.need(name), least=512)

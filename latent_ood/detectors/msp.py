@@ -4,18 +4,23 @@ That ranks inputs as 1 - p does, but cannot round to a tie for a very confident 
 """
 
 import numpy as np
-from scipy.special import logsumexp
 
+from latent_ood.detectors.common import State, log_sum_exp, require_classes
 from latent_ood.embedding import Embedding
-from latent_ood.errors import InputError
+from latent_ood.kernels.rows import map_rows
 
 
-def fit(reference: Embedding) -> dict[str, np.ndarray]:
-    if reference.need("logits").shape[1] < 2:
-        raise InputError("msp needs logits of at least two classes")
+def fit(reference: Embedding) -> State:
+    require_classes(reference[:0].need("logits").shape[1])
     return {}
 
 
-def score(state: dict[str, np.ndarray], inputs: Embedding) -> np.ndarray:
-    logits = np.sort(inputs.need("logits").astype(np.float64), 1)
-    return logsumexp(logits[:, :-1], 1) - logits[:, -1]
+def score(state: State, inputs: Embedding) -> np.ndarray:
+    return map_rows(_log_odds_against, inputs.need("logits"))
+
+
+def _log_odds_against(logits: np.ndarray) -> np.ndarray:
+    places = logits.argmax(1) + logits.shape[1] * np.arange(len(logits))
+    others = logits - logits.take(places)[:, None]
+    others.put(places, -np.inf)
+    return log_sum_exp(others)

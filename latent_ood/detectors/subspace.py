@@ -2,13 +2,14 @@
 
 import numpy as np
 
+from latent_ood.detectors.common import State
 from latent_ood.embedding import Embedding
 from latent_ood.kernels.subspace import class_directions, spectral_discrepancy
 
 
-def fit(reference: Embedding) -> dict[str, np.ndarray]:
-    return {"directions": class_directions(reference.features, reference.need("labels"))}
+def fit(reference: Embedding) -> State:
+    return {"directions": class_directions(reference.need("features"), reference.need("labels"))}
 
 
-def score(state: dict[str, np.ndarray], inputs: Embedding) -> np.ndarray:
-    return spectral_discrepancy(inputs.features, state["directions"])
+def score(state: State, inputs: Embedding) -> np.ndarray:
+    return spectral_discrepancy(inputs.need("features"), state["directions"])

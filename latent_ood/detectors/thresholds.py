@@ -1,7 +1,9 @@
 """Thresholds on outlier scores. A score above the threshold is an outlier; one equal to it is not."""
 
 import math
+import warnings
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,27 +34,59 @@ def calibration_size(alpha: float) -> int:
     return math.ceil(1 / _as_written(alpha)) - 1
 
 
-def conformal_p_values(scores: np.ndarray, calibration: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
-    """(1 + the weight of held-out scores at or above each score) / (G + 1), for G groups.
+class ConformalScale(NamedTuple):
+    """Held-out scores, as a scale that turns a new score into a p-value."""
 
-    Rows of one group, such as noisy copies of a chip, share one unit of weight.
-    """
-    _, group, sizes = np.unique(
-        np.arange(len(calibration)) if groups is None else groups, return_inverse=True, return_counts=True
-    )
-    descending = np.argsort(-calibration)
-    weights = np.cumsum([0, *1 / sizes[group[descending]]]).round(8)  # sums of thirds must come out whole
-    return (1 + weights[np.searchsorted(-calibration[descending], -scores, side="right")]) / (len(sizes) + 1)
+    scores: np.ndarray  # ascending
+    levels: np.ndarray  # the p-value of a score just at or below each, and of one above all
+    count: int  # of groups
+
+    @classmethod
+    def of(cls, scores: np.ndarray, groups: np.ndarray | None = None) -> "ConformalScale":
+        """Rows of one group, such as noisy copies of a chip, share one unit of weight."""
+        _, group, sizes = np.unique(
+            np.arange(len(scores)) if groups is None else groups, return_inverse=True, return_counts=True
+        )
+        order = np.argsort(scores)
+        weights = np.append(0, 1 / sizes[group[order[::-1]]]).cumsum().round(8)  # sums of thirds must come out whole
+        return cls(scores[order], (1 + weights[::-1]) / (len(sizes) + 1), len(sizes))
+
+    def p_values(self, scores: np.ndarray) -> np.ndarray:
+        """(1 + the weight of held-out scores at or above each score) / (groups + 1)."""
+        return self.levels[np.searchsorted(self.scores, scores)]
+
+    def threshold(self, alpha: float, which: str = "") -> float:
+        """The largest score whose p-value exceeds α. At most α of new data like it is above, in expectation."""
+        if self.count < (needed := calibration_size(alpha)):
+            raise InputError(
+                f"alpha={alpha} needs at least {needed} independent calibration items{which}, not {self.count}"
+            )
+        return float(self.scores[np.count_nonzero(self.levels > alpha) - 1])
 
 
 def conformal_threshold(scores: np.ndarray, alpha: float, groups: np.ndarray | None = None) -> float:
-    """The largest score whose p-value exceeds α. At most α of new data like `scores` is above it, in expectation."""
-    count = len(scores if groups is None else np.unique(groups))
-    if count < calibration_size(alpha):
+    return ConformalScale.of(scores, groups).threshold(alpha)
+
+
+def discoveries(p_values: np.ndarray, fdr: float, calibration_count: int) -> np.ndarray:
+    """Benjamini and Hochberg's procedure, which holds for conformal p-values (Bates et al. 2023)."""
+    if not 0 < fdr < 1:
+        raise InputError(f"fdr must be between 0 and 1, not {fdr}")
+    if calibration_count < calibration_size(fdr):
         raise InputError(
-            f"alpha={alpha} needs at least {calibration_size(alpha)} independent calibration items, not {count}"
+            f"fdr={fdr} can flag nothing with {calibration_count} calibration items; it needs {calibration_size(fdr)}"
         )
-    return float(scores[conformal_p_values(scores, scores, groups) > alpha].max())
+    ordered, count = np.sort(p_values), len(p_values)
+    passing = ordered[ordered * count <= fdr * np.arange(1, count + 1) * (1 + 1e-12)]
+    # No p-value is below 1 / (n + 1), so outliers are flagged only when enough of them come together.
+    fewest = math.ceil(count / (_as_written(fdr) * (calibration_count + 1)))
+    if not len(passing) and fewest > 1:
+        warnings.warn(
+            f"nothing is flagged at fdr={fdr}, but {calibration_count} calibration items are too few to flag fewer than "
+            f"{fewest} of {count} rows; one alone would take {math.ceil(count / _as_written(fdr)) - 1}",
+            stacklevel=4,
+        )
+    return p_values <= passing.max(initial=0)
 
 
 def cross_fitted_thresholds(

@@ -1,33 +1,120 @@
-"""Checking and scaling matrices whose rows are points."""
+"""Checking and transforming matrices whose rows are points, a block at a time."""
 
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from latent_ood.errors import InputError
+from latent_ood.parallel import in_parallel
+
+_BLOCK_VALUES = 2**18  # a block and its temporaries stay in a core's cache
+_MOST_COPIED_BYTES = 2**28  # of a memory-mapped matrix
 
 
 def as_rows(values: Any, name: str) -> np.ndarray:
     """A finite [rows, width] matrix: float32 if that holds its type exactly, otherwise float64."""
-    try:
-        rows = np.asarray(values)
-    except ValueError as error:
-        raise InputError(f"{name} is not a matrix: {error}") from error
+    rows = as_array(values, name)
     if not np.can_cast(rows.dtype, np.float64):
         raise InputError(f"{name} must hold real numbers, not {rows.dtype}")
     if rows.ndim != 2 or rows.shape[1] == 0:
         raise InputError(f"{name} must have the shape [rows, width], not {list(rows.shape)}")
-    rows = rows.astype(np.float32 if np.can_cast(rows.dtype, np.float32) else np.float64, copy=False)
-    if not np.isfinite(rows).all():
-        raise InputError(f"{name} has NaN or infinity in row {np.isfinite(rows).all(1).argmin()}")
+    dtype = np.float32 if np.can_cast(rows.dtype, np.float32) else np.float64
+    if rows.dtype != dtype or not rows.flags.c_contiguous:
+        rows = map_rows(lambda block: np.ascontiguousarray(block, dtype), rows)
+    ones = np.ones(rows.shape[1], dtype)
+    with np.errstate(all="ignore"):
+        suspects = np.flatnonzero(~np.isfinite(rows @ ones))  # a product is the quickest pass, but can overflow
+    for row in suspects:
+        if not np.isfinite(rows[row]).all():
+            raise InputError(f"{name} has NaN or infinity in row {row}")
     return rows
+
+
+def as_array(values: Any, name: str) -> np.ndarray:
+    if hasattr(values, "detach"):  # PyTorch's, which may carry a gradient or a type that NumPy lacks
+        values = values.detach().cpu()
+        values = values.float() if values.is_floating_point() and values.element_size() < 4 else values
+    try:
+        if getattr(values, "ndim", 0) == 2 and hasattr(values, "iloc") and np.asarray(values[:0]).dtype == object:
+            return values.to_numpy(np.float64, na_value=np.nan)  # a DataFrame of mixed or nullable types
+        return np.asarray(values)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{name} is not a matrix: {error}") from error
+
+
+def is_mapped(rows: Any) -> bool:
+    return isinstance(rows, np.memmap) or (isinstance(rows, np.ndarray) and is_mapped(rows.base))
+
+
+def blocks(count: int, size: int) -> list[slice]:
+    """Slices of nearly equal length, at most `size`. No rows make one empty slice."""
+    parts = max(1, -(-count // size))
+    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+
+
+def map_rows(
+    function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, chosen: np.ndarray | None = None, least: int = 1
+) -> np.ndarray:
+    """Applies a function of rows to all of them, or the `chosen` ones, on every core, in blocks of `least` or more.
+
+    A large result from a memory-mapped matrix goes to a temporary file, so that it need not fit in memory either.
+    """
+
+    def apply(part: slice) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return function(rows[part] if chosen is None else rows[chosen[part]])
+
+    count = len(rows if chosen is None else chosen)
+    parts = blocks(count, max(least, _BLOCK_VALUES // max(1, rows[:1].size)))
+    if len(parts) == 1:
+        return apply(parts[0])
+    sample = apply(slice(1))
+    shape = (count, *sample.shape[1:])
+    if count * sample.nbytes > _MOST_COPIED_BYTES and is_mapped(rows):
+        with tempfile.TemporaryFile() as file:
+            result: np.ndarray = np.asarray(np.memmap(file, sample.dtype, "w+", shape=shape))
+    else:
+        result = np.empty(shape, sample.dtype)
+    in_parallel(lambda part: result.__setitem__(part, apply(part)), parts)
+    return result
+
+
+def squared_norms(rows: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return np.vecdot(rows, rows)
 
 
 def unit_rows(rows: np.ndarray) -> np.ndarray:
     """Rows scaled to length 1. A zero row stays zero, which puts it at distance 1 from every other."""
-    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))[:, None]
-    return (rows / np.where(lengths > 0, lengths, 1)).astype(rows.dtype)
+
+    def scaled(block: np.ndarray) -> np.ndarray:
+        squares = squared_norms(block)
+        if not ((squares > 1e-30) & (squares < 1e30)).all():  # squaring lost them
+            exponents = np.frexp(np.abs(block).max(1, keepdims=True))[1]
+            squares = squared_norms(block := np.ldexp(block, -exponents))
+        return block / np.sqrt(np.where(squares > 0, squares, 1))[:, None]
+
+    return map_rows(scaled, rows)
+
+
+def row_identities(*matrices: np.ndarray) -> list[np.ndarray]:
+    """A number for each row of each matrix. Rows that are equal in float32 get the same one, and others all but never."""
+    factors = np.random.RandomState(0).randint(1, 2**63, matrices[0].shape[1], np.uint64) | np.uint64(1)
+
+    def hashed(rows: np.ndarray, step: int) -> np.ndarray:
+        bits = (rows[:, ::step].astype(np.float32) + np.float32(0)).view(np.uint32)  # adding 0 joins 0 and -0
+        return np.einsum("ij,j->i", bits, factors[::step])
+
+    # A few columns tell most rows apart, and only the rest are read whole.
+    parts = [hashed(rows, max(1, len(factors) // 4)) for rows in matrices]
+    ordered = np.sort(np.concatenate(parts))
+    if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
+        for rows, part in zip(matrices, parts, strict=True):
+            alike = np.flatnonzero(np.isin(part, repeated))
+            part[alike] = map_rows(lambda block: hashed(block, 1), rows, alike)
+    return parts
 
 
 def zero_padded(rows: np.ndarray, count: int, dtype: Any = np.float32) -> np.ndarray:
@@ -35,10 +122,3 @@ def zero_padded(rows: np.ndarray, count: int, dtype: Any = np.float32) -> np.nda
     padded = np.zeros((count, *rows.shape[1:]), dtype)
     padded[: len(rows)] = rows
     return padded
-
-
-def map_blocks(function: Callable[[np.ndarray], Any], rows: np.ndarray, block_size: int = 1024) -> np.ndarray:
-    """Applies a jitted function of rows to float32 blocks of few distinct shapes, so that it seldom compiles."""
-    size = min(block_size, max(8, 1 << (len(rows) - 1).bit_length()))
-    results = [function(zero_padded(rows[start : start + size], size)) for start in range(0, max(len(rows), 1), size)]
-    return np.concatenate(results)[: len(rows)]

@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from latent_ood.kernels.rows import map_blocks, unit_rows
+from latent_ood.kernels.rows import unit_rows, zero_padded
 
 _BLOCK_VALUES = 2**24
 _HIGHEST = lax.Precision.HIGHEST
@@ -42,8 +42,10 @@ def _first_singular_vectors(rows: Float[Array, "n d"]) -> Float[Array, " d"]:
 
 def spectral_discrepancy(features: np.ndarray, directions: np.ndarray) -> np.ndarray:
     """Equation 2 of Saha et al.: the smallest angle to any direction, in radians. A zero row is at π/2."""
-    on_device = jax.device_put(directions)
-    return map_blocks(lambda block: _smallest_angle(block, on_device), unit_rows(features))
+    on_device, units = jax.device_put(directions), unit_rows(features)
+    size = 64 if len(units) <= 256 else 1024  # two shapes, so that it seldom compiles
+    batches = (zero_padded(units[start : start + size], size) for start in range(0, max(len(units), 1), size))
+    return np.concatenate([_smallest_angle(batch, on_device) for batch in batches])[: len(units)]
 
 
 @jax.jit

@@ -18,10 +18,19 @@ def _apply(network: nn.Module, variables: dict[str, Any], inputs: Array) -> Any:
         return network.apply(variables, inputs)
 
 
+def _batch_size(pixels: int) -> int:
+    size = int(np.clip(2**17 // pixels, 8, 64))  # stays in a CPU's cache
+    return size if jax.default_backend() == "cpu" else 16 * size
+
+
+def round_size(pixels: int) -> int:
+    """How many images of that many pixels give every device one batch."""
+    return _batch_size(pixels) * jax.local_device_count()
+
+
 def run_batches(network: nn.Module, variables: dict[str, Any], inputs: np.ndarray) -> Any:
     """Deals batches of one shape to all devices in turn, and joins their outputs."""
-    size = int(np.clip(2**17 // (inputs.shape[1] * inputs.shape[2]), 8, 64))  # stays in a CPU's cache
-    size *= 1 if jax.default_backend() == "cpu" else 16
+    size = _batch_size(inputs.shape[1] * inputs.shape[2])
     starts = range(0, max(len(inputs), 1), size)
     copies = [jax.device_put(variables, device) for device in jax.local_devices()[: len(starts)]]
     outputs: list[Any] = []

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from latent_ood.data.photos import class_key
+from latent_ood.report import estimates
 from latent_ood.report import open_set_figures as figures
 from latent_ood.report import open_set_paper as paper
 from latent_ood.report.page import Table, cell, frame, write_page
@@ -11,11 +12,15 @@ from latent_ood.report.saved import Saved
 _TITLES = {"dpn": "dpn (trains on OOD classes)", "best_ensemble": "best, an ensemble of its seeds"}
 
 
+def _uses_dpn(saved: Saved) -> bool:
+    return any(name.rpartition("@")[2] == "dpn" for name in saved.summary["methods"])
+
+
 def _paper_setting(saved: Saved) -> str | None:
     """The paper's figures apply only to its own classes, with all their images."""
     data = saved.config["data"]
     for name, classes in paper.SETTINGS.items():
-        parts = classes if "dpn" in saved.summary["methods"] else ("known", "unknown")
+        parts = classes if _uses_dpn(saved) else ("known", "unknown")
         if data["part"] == "all" and all(
             set(map(class_key, data[part])) == set(classes[part].split()) for part in parts
         ):
@@ -39,6 +44,28 @@ def _table(saved: Saved, metric: str, name: str, title: str, caption: str) -> Ta
     return Table(name, title, caption, frame(rows))
 
 
+def _other_metrics(saved: Saved) -> Table:
+    headings = {
+        "aupr_in": "AUPR, known positive",
+        "aupr_out": "AUPR, unknown positive",
+        "fpr95_id_positive": "unknown accepted at 95% of known",
+        "fpr95_ood_positive": "known flagged at 95% of unknown",
+    }
+
+    def text(metric: str, method: str) -> str:
+        parts = (
+            100 * saved.values(f"{metric}_{x}", "test", method=method).max()
+            for x in ("mean", "images_low", "images_high")
+        )
+        return "{:.1f} ({:.1f} to {:.1f})".format(*parts)
+
+    rows = {
+        _TITLES.get(method, method): {heading: text(metric, method) for metric, heading in headings.items()}
+        for method in saved.summary["methods"]
+    }
+    return Table("metrics", "AUPR and FPR95", "In percent, with 95% intervals over test images.", frame(rows))
+
+
 def write_report(folder: Path) -> Path:
     saved = Saved(folder)
     config, sizes, setting, arrays = saved.config, saved.summary["sizes"], _paper_setting(saved), saved.arrays("scores")
@@ -47,7 +74,7 @@ def write_report(folder: Path) -> Path:
         f"Known classes ({sizes['train']} training and {sizes['test']} test images): {', '.join(data['known'])}.",
         f"Unknown classes ({sizes['unknown']} test images): {', '.join(data['unknown'])}.",
     ]
-    if "dpn" in saved.summary["methods"]:
+    if _uses_dpn(saved):
         notes.append(
             f"OOD classes that dpn alone trains on ({sizes['outliers']} images): {', '.join(data['outliers'])}."
         )
@@ -75,10 +102,12 @@ def write_report(folder: Path) -> Path:
                 "Accuracy",
                 "On known classes, in percent. Over test images it is Wilson's interval.",
             ),
+            _other_metrics(saved),
             figures.roc_curves(saved, arrays),
             figures.histograms(saved, arrays),
             figures.latent_space(saved, arrays),
             figures.worst_images(saved, arrays),
+            *estimates.under_shifts(saved),
         ],
         title="Open-set detection" + (f": UC Merced, Setting {setting}" if setting else ""),
         subtitle=(

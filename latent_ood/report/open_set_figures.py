@@ -12,10 +12,10 @@ Arrays = dict[str, np.ndarray]
 
 def roc_curves(saved: Saved, arrays: Arrays) -> Picture:
     figure, [[whole, corner]] = plotting.grid(1, 2, 9, 4.2)
-    for method, color in zip(saved.summary["methods"], plotting.COLORS, strict=False):
+    for number, method in enumerate(saved.summary["methods"]):
         for index, scores in enumerate(zip(arrays[f"{method}/known"], arrays[f"{method}/unknown"], strict=True)):
             for axis in (whole, corner):
-                axis.plot(*roc_curve(*scores), color=color, linewidth=1, label=None if index else method)
+                axis.plot(*roc_curve(*scores), **plotting.line(number), linewidth=1, label=None if index else method)
     whole.set(xlabel="Known images flagged", ylabel="Unknown images flagged")
     whole.legend(frameon=False, loc="lower right")
     corner.set(xlabel="Known images flagged", xlim=(0, 0.25), ylim=(0.6, 1.005))
@@ -24,13 +24,13 @@ def roc_curves(saved: Saved, arrays: Arrays) -> Picture:
 
 def histograms(saved: Saved, arrays: Arrays) -> Picture:
     methods = saved.summary["methods"]
-    figure, [axes] = plotting.grid(1, len(methods), max(4, 2.2 * len(methods)), 2.8)
+    figure, axes = plotting.panels(methods)
     for axis, method in zip(axes, methods, strict=True):
         scores = {part: arrays[f"{method}/{part}"][0] for part in ("known", "unknown")}
         edges = np.histogram_bin_edges(np.concatenate(list(scores.values())).astype(float), 30)
         for (part, values), color in zip(scores.items(), plotting.COLORS, strict=False):
             axis.hist(values, edges, density=True, histtype="stepfilled", alpha=0.55, color=color, label=part)
-        axis.set(title=method, xlabel="Score", yticks=[])
+        axis.set(xlabel="Score", yticks=[])
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     return Picture("histograms", "Scores", "Each method's first seed. Larger is more outlying.", figure)
 

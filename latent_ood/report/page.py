@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jinja2
 import pandas as pd
 
 from latent_ood.files import write_text
 from latent_ood.report import plotting
+from latent_ood.report.templates import render
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -78,6 +78,5 @@ def write_page(folder: Path, parts: Sequence[Table | Picture], **context: Any) -
         else:
             section["png"] = base64.b64encode(plotting.save(part.figure, folder / "figures" / part.name)).decode()
         sections.append(section)
-    templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
-    write_text(folder / "report.html", templates.get_template("page.html").render(sections=sections, **context))
+    write_text(folder / "report.html", render("page.html", sections=sections, **context))
     return folder / "report.html"

@@ -15,15 +15,18 @@ class Saved:
         self.folder = folder
         self.summary: dict[str, Any] = json.loads((folder / "analysis.json").read_bytes())
         self.config: dict[str, Any] = self.summary["config"]
-        self._groups = dict(iter(pd.read_csv(folder / "results.csv").groupby(["metric", "dataset"])))
+        text = dict.fromkeys(("dataset", "method", "threshold_rule"), str)
+        self.results = pd.read_csv(folder / "results.csv", dtype=text, keep_default_na=False, na_values=[""])
+        self._groups = self.results.groupby(["metric", "dataset"]).indices
+        self._columns = {name: self.results[name].to_numpy() for name in self.results}
 
     def values(self, metric: str, dataset: str, **columns: Any) -> pd.Series:
         """Indexed by seed, and empty where the figure does not exist."""
         if (rows := self._groups.get((metric, dataset))) is None:
             return pd.Series(dtype=float)
         for column, wanted in columns.items():
-            rows = rows[rows[column] == wanted]
-        return rows.set_index("seed").value
+            rows = rows[self._columns[column][rows] == wanted]
+        return pd.Series(self._columns["value"][rows], self._columns["seed"][rows])
 
     def arrays(self, name: str) -> dict[str, np.ndarray]:
         with np.load(self.folder / f"{name}.npz") as stored:
@@ -31,9 +34,8 @@ class Saved:
 
     def facts(self) -> dict[str, Any]:
         """Settings and versions. Reports get passed on, so local paths stay out."""
-        settings = {
-            key: x for key, x in flatten(self.config).items() if not (isinstance(x, str) and Path(x).is_absolute())
-        }
+        flat = flatten(self.config)
+        settings = {key: x for key, x in flat.items() if not any(Path(str(item)).is_absolute() for item in np.ravel(x))}
         return settings | self.summary["environment"] | {"training data SHA-256": self.summary["fingerprint"]}
 
     def title(self, dataset: str) -> str:
@@ -41,6 +43,10 @@ class Saved:
 
     def title_and_size(self, dataset: str) -> str:
         return f"{self.title(dataset)} ({self.summary['sets'][dataset]['size']:,})"
+
+    @property
+    def detectors(self) -> list[str]:
+        return list(dict.fromkeys(["knn", *self.config["analysis"]["detectors"]]))
 
     @property
     def labelled_tests(self) -> list[str]:

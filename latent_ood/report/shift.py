@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from latent_ood.report import estimates
 from latent_ood.report import shift_figures as figures
 from latent_ood.report import shift_tables as tables
 from latent_ood.report.page import write_page
@@ -9,6 +10,7 @@ from latent_ood.report.saved import Saved
 
 _DATA = {
     "sample": ("SAMPLE", ""),
+    "folder": ("your images", ""),
     "mstar": ("MSTAR", "This study trains on measured MSTAR chips. It is not the paper's experiment on SAMPLE."),
     "synthetic": (
         "synthetic chips",
@@ -27,6 +29,11 @@ _PARTS = (
     figures.inliers_against_accuracy,
     tables.correlations,
     tables.divergences,
+    tables.detectors,
+    estimates.beside_outliers,
+    estimates.unfamiliarity_chart,
+    estimates.correlations,
+    estimates.risk_against_coverage,
 )
 
 
@@ -39,9 +46,10 @@ def write_report(folder: Path) -> Path:
         "After Rainey et al., “Latent space analysis and generalization to "
         "out-of-distribution data” (50 seeds of a ResNet-20, 500 epochs at σ = 1.2)."
     )
+    parts = [part for part in _PARTS if part is not figures.augmentation or config["train"]["noise_sigma"]]
     return write_page(
         folder,
-        [part(saved) for part in _PARTS],
+        [*(part(saved) for part in parts), *estimates.under_shifts(saved)],
         title=f"Outliers and accuracy under shift: {name}",
         subtitle=subtitle,
         banner=banner,

@@ -1,6 +1,5 @@
 """The shift study's four figures."""
 
-import math
 import textwrap
 from typing import Any
 
@@ -13,17 +12,17 @@ from latent_ood.report.saved import Saved
 
 def _show_row(axis: Any, images: np.ndarray) -> None:
     """Side by side in one image, which draws far faster than an axis each."""
-    strip = np.hstack([np.pad(image[..., 0], ((0, 0), (1, 1)), constant_values=1) for image in images])
-    axis.imshow(strip, cmap="gray", vmin=-1, vmax=1, interpolation="nearest")
+    strip = np.hstack([np.pad(image, ((0, 0), (1, 1), (0, 0)), constant_values=1) for image in images]).astype(float)
+    axis.imshow(np.clip((strip + 1) / 2, 0, 1), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
     axis.set(xticks=[], yticks=[], frame_on=False)
 
 
 def datasets(saved: Saved) -> Picture:
     examples = saved.arrays("examples")
-    names = [name for name in saved.summary["tests"] if name in examples]
+    names = [name for name in saved.summary["tests"] if f"set/{name}" in examples]
     figure, axes = plotting.grid(len(names), 1, 9.5, 0.88 * len(names))
     for [axis], name in zip(axes, names, strict=True):
-        _show_row(axis, examples[name])
+        _show_row(axis, examples[f"set/{name}"])
         axis.set_ylabel(textwrap.fill(saved.title(name), 18), rotation=0, ha="right", va="center", fontsize=9)
     return Picture("figure1", "Figure 1. The datasets", "Without added noise, as the network sees them.", figure)
 
@@ -57,19 +56,14 @@ def validation_accuracy(saved: Saved) -> Picture:
 
 def inliers_against_accuracy(saved: Saved) -> Picture:
     names = saved.labelled_tests
-    columns = 2 if len(names) <= 4 else 3
-    rows = math.ceil(len(names) / columns)
-    figure, axes = plotting.grid(rows, columns, 3.5 * columns, 2.6 * rows + 0.6)
-    for axis, name in zip(axes.flat, names, strict=False):
+    figure, axes = plotting.panels([saved.title(name) for name in names])
+    for axis, name in zip(axes, names, strict=True):
         accuracy = saved.values("mean_class_accuracy", name)
         for index, k in enumerate(saved.config["analysis"]["k"]):
             inliers = 100 * (1 - saved.values("outlier_rate", name, k=k, threshold_rule="algorithm1"))
-            color, marker = plotting.COLORS[index % 6], plotting.MARKERS[index % 6]
+            color, marker = plotting.color(index), plotting.MARKERS[index % 6]
             axis.scatter(inliers, accuracy, s=22, facecolors="none", edgecolors=color, marker=marker, label=f"k = {k}")
-        axis.set_title(saved.title(name), fontsize=10)
-    for axis in axes.flat[len(names) :]:
-        axis.remove()
     figure.supxlabel("Inliers under Algorithm 1 (%)", fontsize=11)
     figure.supylabel("Mean class accuracy", fontsize=11)
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False)
     return Picture("figure4", "Figure 4. Inliers against accuracy", "One point for each seed and k.", figure)

@@ -9,8 +9,13 @@ from latent_ood.report import shift_paper as paper
 from latent_ood.report.page import Table, cell, frame
 from latent_ood.report.saved import Saved
 
-RULES = {"algorithm1": "Algorithm 1", "conformal": "Conformal, noisy", "conformal_clean": "Conformal, clean"}
 _PAPER = "The paper's"
+
+
+def _rules(saved: Saved) -> dict[str, str]:
+    if "conformal_clean" not in saved.summary["calibration"]:
+        return {"algorithm1": "Algorithm 1", "conformal": "Conformal"}
+    return {"algorithm1": "Algorithm 1", "conformal": "Conformal, noisy", "conformal_clean": "Conformal, clean"}
 
 
 def _on_sample(saved: Saved) -> bool:
@@ -45,7 +50,7 @@ def outlier_rates(saved: Saved) -> Table:
     for name in saved.summary["tests"]:
         rates = {
             (heading, f"k={k}"): saved.values("outlier_rate", name, k=k, threshold_rule=rule)
-            for rule, heading in RULES.items()
+            for rule, heading in _rules(saved).items()
             for k in saved.config["analysis"]["k"]
         }
         for letter, seed in saved.summary["instances"].items():
@@ -54,11 +59,11 @@ def outlier_rates(saved: Saved) -> Table:
                 column: f"{100 * values[seed]:.1f}" for column, values in rates.items()
             } | _paper_cells(saved, [f"k={k}" for k in paper.KS], theirs, [".1f"] * 3)
         rows[saved.title_and_size(name), "all"] = {column: f"{100 * x.mean():.1f}" for column, x in rates.items()}
-    noisy, clean = (saved.title(saved.summary["calibration"][rule]) for rule in ("conformal", "conformal_clean"))
+    held_out = "; ".join(map(saved.title, saved.summary["calibration"].values()))
     caption = (
         f"Percent of each set flagged at α = {saved.config['analysis']['alpha']:g}, for each instance and as the "
-        "mean of all seeds. Algorithm 1 takes its threshold from the reference, and promises nothing for new chips. "
-        f"The conformal thresholds come from held-out chips ({noisy}; {clean}), and flag at most α of chips "
+        "mean of all seeds. Algorithm 1 takes its threshold from the reference, and promises nothing for new images. "
+        f"The conformal thresholds come from held-out images ({held_out}), and flag at most α of images "
         f"like those, on average.{_paper_note(saved, ', under Algorithm 1 at α = 0.01')}"
     )
     return Table("table1", "Table 1. Deep kNN outliers", caption, frame(rows))
@@ -122,11 +127,28 @@ def correlations(saved: Saved) -> Table:
     return Table("table4", "Table 4. Do inliers predict accuracy?", caption, frame(rows))
 
 
+def detectors(saved: Saved) -> Table:
+    rule, rows = list(saved.summary["calibration"])[-1], {}
+    for name in saved.summary["tests"]:
+        for metric, heading in (("auroc", "AUROC"), ("outlier_rate", "outliers")):
+            cells = {}
+            for method in saved.detectors:
+                where = {"k": min(saved.config["analysis"]["k"])} if method == "knn" else {}
+                where |= {"threshold_rule": rule} if metric == "outlier_rate" else {}
+                cells[method] = f"{100 * saved.values(metric, name, method=method, **where).mean():.1f}"
+            rows[saved.title(name), heading] = cells
+    caption = (
+        f"Percent, as the mean over seeds. The AUROC is against {saved.title(saved.summary['source'])}; outliers are "
+        f"under the conformal threshold from {saved.title(saved.summary['calibration'][rule])}. kNN has its smallest k."
+    )
+    return Table("detectors", "Detectors compared", caption, frame(rows))
+
+
 def divergences(saved: Saved) -> Table:
     rows = {saved.title(name): _spread(saved.values("divergence", name)) for name in saved.summary["tests"]}
     caption = (
         "Between each set's unit-length latents and the reference's, over all seeds: 0 for one distribution, 1 for "
-        "separable ones. Both sides have the same number of chips, up to "
-        f"{saved.config['analysis']['divergence_size']:,}, with one image of each."
+        "separable ones. Both sides have the same number of originals, up to "
+        f"{saved.config['analysis']['divergence_size']:,}, with one copy of each."
     )
     return Table("divergence", "Henze-Penrose divergence", caption, frame(rows))

@@ -1,5 +1,6 @@
 """Rows of `results.csv`, and the facts that say where they came from."""
 
+import json
 import platform
 from collections.abc import Iterable
 from importlib import metadata
@@ -59,4 +60,5 @@ def training_record(classes: Iterable[str], preprocessing: Any, *arrays: np.ndar
     """What a workdir keeps of the data that it was trained on: images and labels enter as a fingerprint."""
     # In float16, so that another machine's last bit of rounding does not count as other data.
     fingerprint = digest(*(array.astype("<f2" if array.dtype.kind == "f" else "<i4", copy=False) for array in arrays))
-    return {"classes": list(classes), "preprocessing": preprocessing._asdict(), "fingerprint": fingerprint}
+    as_stored = json.loads(json.dumps(preprocessing._asdict()))
+    return {"classes": list(classes), "preprocessing": as_stored, "fingerprint": fingerprint}

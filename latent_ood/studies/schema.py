@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -29,10 +30,15 @@ _COMMON: Schema = {
     "train.dtype": (str, one_of("float32", "bfloat16")),
     "run.seeds_per_device": (int, at_least(1)),
     "run.checkpoint_seconds": (float, at_least(0)),
+    "run.stream": (str, one_of("auto", "always", "never")),
+    "data.test_share": (float, FRACTION),
+    "analysis.shifts": (tuple[str, ...], ANYTHING),
+    "analysis.shift_size": (int, at_least(1)),
 }
 
 _SHIFT: Schema = {
-    "data.name": (str, one_of("sample", "mstar", "synthetic")),
+    "data.name": (str, one_of("sample", "mstar", "synthetic", "folder")),
+    "data.tests": (tuple[str, ...], ANYTHING),
     "data.format": (str, _SAMPLE_FORMAT),
     "model.width": (int, at_least(1)),
     "model.blocks": (int, at_least(1)),
@@ -41,12 +47,14 @@ _SHIFT: Schema = {
     "train.noise_probability": (float, _SHARE),
     "train.max_shift": (int, at_least(0)),
     "train.max_contrast": (float, FRACTION_OR_ZERO),
+    "train.symmetries": (int, (lambda count: count in (1, 2, 4, 8), "1, 2, 4 or 8")),
     "train.label_smoothing": (float, FRACTION_OR_ZERO),
     "optional.coil": (str, ANYTHING),
     "optional.mstar30": (str, ANYTHING),
     "optional.sample": (str, ANYTHING),
     "optional.sample_format": (str, _SAMPLE_FORMAT),
     "analysis.k": (tuple[int, ...], at_least(1)),
+    "analysis.detectors": (tuple[str, ...], ANYTHING),
     "analysis.alpha": (float, FRACTION),
     "analysis.copies_per_class": (int, at_least(1)),
     "analysis.rayleigh_count": (int, at_least(1)),
@@ -55,12 +63,11 @@ _SHIFT: Schema = {
 }
 
 _OPEN_SET: Schema = {
-    "methods": (tuple[str, ...], one_of("subspace", "softmax", "enn", "dpn", "best")),
+    "methods": (tuple[str, ...], (bool, "names of methods")),
     "data.known": (tuple[str, ...], ANYTHING),
     "data.outliers": (tuple[str, ...], ANYTHING),
     "data.unknown": (tuple[str, ...], ANYTHING),
     "data.part": (str, one_of("all", "development")),
-    "data.test_share": (float, FRACTION),
     "model.backbone": (str, one_of("resnet50", "resnet20")),
     "model.weights": (str, (bool, 'a hub name, a folder or "none"')),
     "model.frozen_blocks": (int, at_least(0)),
@@ -90,17 +97,23 @@ def finalize(config: ConfigDict, overrides: dict[str, str]) -> ConfigDict:
     paths = {key: flat[key] for key in keys if flat.get(key, "") not in ("", "auto", "none")}
     if flat.get("model.weights", "none") != "none" and Path(config.model.weights).expanduser().exists():
         paths["model.weights"] = config.model.weights
-    # Links are not followed: optional sets are sought beside the root as it was named.
-    absolute = {key: os.path.abspath(Path(path).expanduser()) for key, path in paths.items() if path[:5] != "tfds:"}  # noqa: PTH100
+    absolute: dict[str, Any] = {key: _absolute(path) for key, path in paths.items()}
+    if flat.get("data.tests"):
+        if config.data.name != "folder":
+            raise InputError(f"data.tests needs data.name=folder, not {config.data.name}")
+        absolute["data.tests"] = tuple(map(_absolute, config.data.tests))
     return settings.with_values(config, absolute)
+
+
+def _absolute(path: str) -> str:
+    # Links are not followed: optional sets are sought beside the root as it was named.
+    return path if path.startswith("tfds:") else os.path.abspath(Path(path).expanduser())  # noqa: PTH100
 
 
 def _check_open_set(config: ConfigDict) -> None:
     data, model = config.data, config.model
     if len(data.known) < 2 or not data.unknown:
         raise InputError("data.known needs at least two classes, and data.unknown at least one")
-    if "dpn" in config.methods and not data.outliers:
-        raise InputError("dpn trains on the classes of data.outliers: name some, or leave dpn out of methods")
     if len(config.analysis.weights) != len(config.analysis.layers):
         raise InputError(f"analysis.weights needs one value for each of analysis.layers, {config.analysis.layers}")
     if model.backbone == "resnet20" and model.weights != "none":

@@ -25,13 +25,30 @@ def random_contrast(key: Array, image: Float[Array, "h w c"], limit: float) -> F
     return jnp.minimum(2 * gain * jnp.maximum((image + 1) / 2, 0) ** gamma - 1, 1.0)
 
 
+def random_symmetry(key: Array, image: Float[Array, "h h c"], count: int) -> Float[Array, "h h c"]:
+    """One of 2 (left and right mirrored), 4 (top and bottom too) or 8 (with quarter turns)."""
+    changes = (lambda x: x[:, ::-1], lambda x: x[::-1], lambda x: x.swapaxes(0, 1))[: count.bit_length() - 1]
+    for change, coin in zip(changes, jax.random.bernoulli(key, shape=(3,)), strict=False):
+        image = jnp.where(coin, change(image), image)
+    return image
+
+
 def augment_chip(
-    key: Array, image: Array, max_shift: int, max_contrast: float, noise_sigma: float, noise_probability: float
+    key: Array,
+    image: Array,
+    max_shift: int,
+    max_contrast: float,
+    noise_sigma: float,
+    noise_probability: float,
+    symmetries: int,
 ) -> Array:
-    """A shift, a change of contrast, then perhaps noise. The paper's recipe is noise alone, on every chip."""
+    """A symmetry, a shift, a change of contrast, then perhaps noise. The paper's recipe is noise alone, on every chip."""
     shift_key, contrast_key, noise_key, coin_key = jax.random.split(key, 4)
+    image = random_symmetry(jax.random.fold_in(shift_key, 2**31), image.astype(jnp.float32), symmetries)
     image = random_shift(shift_key, image, max_shift) if max_shift else image
     image = random_contrast(contrast_key, image, max_contrast) if max_contrast else image
+    if not noise_sigma:
+        return image
     noisy = clipped_noise(noise_key, image, noise_sigma)
     return jnp.where(jax.random.bernoulli(coin_key, noise_probability), noisy, image)
 

@@ -1,33 +1,66 @@
 """One seed's Orbax checkpoints: a folder each, named by the number of finished epochs."""
 
+import logging
 import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from tqdm import tqdm
 
 from latent_ood.errors import InputError
+from latent_ood.files import write_text
 from latent_ood.training.step import State
 
 _KEPT = 2
+_CHECKSUM = "checksum"
 
 
 def saved_epochs(folder: Path) -> list[int]:
-    """Ascending. Orbax renames a checkpoint into place when it is whole, so a partial one is never listed."""
+    """Ascending. A checkpoint is renamed into place when it is whole, so a partial one is never listed."""
     finished = (marker.parent.name for marker in folder.glob("*/_METADATA"))
     return sorted(int(name) for name in finished if name.isdigit())
 
 
-def save(folder: Path, epoch: int, state: State) -> None:
-    import orbax.checkpoint as ocp
+def last_good_epoch(folder: Path) -> int:
+    """That of the newest checkpoint that reads back whole, or 0. Newer ones are set aside, and named."""
+    for epoch in reversed(saved_epochs(folder)):
+        try:
+            _read(folder, epoch)
+            return epoch
+        except InputError:
+            shutil.rmtree(aside := folder / f"{epoch}.damaged", ignore_errors=True)
+            (folder / str(epoch)).rename(aside)
+            tqdm.write(
+                f"checkpoint {folder / str(epoch)} is damaged; going back to epoch {max(saved_epochs(folder), default=0)}"
+            )
+    return 0
 
+
+def save(folder: Path, epoch: int, state: State) -> None:
     # Optax's state is stored as bare leaves, so that a change to its classes cannot lock a workdir.
     tree = state._replace(optimizer=jax.tree.leaves(state.optimizer))._asdict()
-    with ocp.PyTreeCheckpointer() as checkpointer:
-        checkpointer.save(folder.resolve() / str(epoch), tree, force=True)
-    for old in saved_epochs(folder)[:-_KEPT]:
-        shutil.rmtree(folder / str(old))
+    partial = folder.resolve() / ".partial"
+    try:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        with _checkpointer() as checkpointer:
+            checkpointer.save(partial / "new", tree)
+        write_text(partial / "new" / _CHECKSUM, _checksum(tree))
+        if (folder / str(epoch)).exists():
+            (folder / str(epoch)).rename(partial / "same")
+        (partial / "new").rename(folder / str(epoch))
+        for old in saved_epochs(folder)[:-_KEPT]:
+            (folder / str(old)).rename(partial / str(old))  # in one step, or a half-deleted one would look damaged
+    except (ValueError, OSError) as error:  # TensorStore reports a full disk as a ValueError, at length
+        cause = next((text for text in ("No space left on device", "File too large") if text in str(error)), error)
+        raise InputError(f"cannot write a checkpoint in {folder}: {cause}. Earlier ones are kept") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def restore(folder: Path, epoch: int, like: State) -> State:
@@ -43,12 +76,37 @@ def restore_variables(folder: Path, epoch: int) -> dict[str, Any]:
     return _read(folder, epoch)["variables"]
 
 
-def _read(folder: Path, epoch: int) -> dict[str, Any]:
+@contextmanager
+def _checkpointer() -> Iterator[Any]:
+    """One that waits for no other process, since each owns its seeds, and whose failures are ours to report."""
     import orbax.checkpoint as ocp
 
+    own, log = jax.process_index(), logging.getLogger("absl")
+    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    handler, level = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), log.level
+    log.setLevel(logging.CRITICAL)
+    try:
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+            yield checkpointer
+    finally:
+        log.setLevel(level)
+
+
+def _checksum(tree: Any) -> str:
+    total = 0
+    for leaf in jax.tree.leaves(tree):
+        total = zlib.crc32(np.ascontiguousarray(leaf).data, total)
+    return f"{total:08x}"
+
+
+def _read(folder: Path, epoch: int) -> dict[str, Any]:
     path = folder.resolve() / str(epoch)
     try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            return jax.tree.map(np.asarray, checkpointer.restore(path))
+        with _checkpointer() as checkpointer:
+            tree = jax.tree.map(np.asarray, checkpointer.restore(path))
+        # Format 1 has no checksum.
+        if (path / _CHECKSUM).exists() and (path / _CHECKSUM).read_text() != _checksum(tree):
+            raise ValueError("the checksum differs")
+        return tree
     except Exception as error:  # Orbax and TensorStore report damage with many types, some a bare Exception
-        raise InputError(f"checkpoint {path} is damaged; delete it and run `train` again") from error
+        raise InputError(f"checkpoint {path} is damaged; run `train` to go on from the one before") from error

@@ -4,13 +4,15 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
-from latent_ood.training import checkpoints
+from latent_ood.errors import InputError, Stopped
+from latent_ood.training import checkpoints, stopping
+from latent_ood.training.scalars import ScalarLog
 from latent_ood.training.seeds import SeedTrainer, waves
 from latent_ood.training.step import Examples, Recipe, initial_state
 
@@ -23,14 +25,15 @@ def train_seeds(
     log_folder: Callable[[int], Path],
     seeds_per_device: int = 1,
     checkpoint_seconds: float = 60.0,
+    stream: str = "auto",
     title: str = "training",
 ) -> None:
-    """Brings each seed to `recipe.epochs`, from its last checkpoint if it has one."""
-    done = {seed: max(checkpoints.saved_epochs(checkpoint_folder(seed)), default=0) for seed in seeds}
+    """Brings each seed to `recipe.epochs`, from its last good checkpoint if it has one."""
+    done = {seed: checkpoints.last_good_epoch(checkpoint_folder(seed)) for seed in seeds}
     unfinished = sorted((seed for seed in seeds if done[seed] < recipe.epochs), key=lambda seed: -done[seed])
     if not unfinished:
         return
-    trainer_for = functools.cache(functools.partial(SeedTrainer, recipe, examples))
+    trainer_for = functools.cache(functools.partial(SeedTrainer, recipe, examples, stream=stream))
     count = len(examples.labels)
     progress = tqdm(
         desc=title,
@@ -42,31 +45,39 @@ def train_seeds(
         mininterval=1.0,
     )
 
-    def train_wave(wave: list[int], first_epoch: int) -> None:
-        from tensorboardX import SummaryWriter
-
+    def train_wave(wave: list[int], epoch: int) -> None:
         trainer = trainer_for(len(wave))
         states = [initial_state(recipe, seed, examples) for seed in wave]
-        if first_epoch > 0:
-            states = [checkpoints.restore(checkpoint_folder(s), first_epoch, states[0]) for s in wave]
-        state = trainer.stack(states)
-        saved_at = time.monotonic()
-        with ExitStack() as stack:
-            # `purge_step` hides the epochs that an interrupted run logged and then lost.
-            writers = [
-                stack.enter_context(SummaryWriter(str(log_folder(seed)), purge_step=first_epoch + 1)) for seed in wave
-            ]
-            for epoch in range(first_epoch + 1, recipe.epochs + 1):
-                state, metrics = trainer.train_epoch(state, epoch, lambda n: progress.update(n * len(wave)))
-                for writer, scalars in zip(writers, metrics, strict=True):
-                    for name, value in scalars.items():
-                        writer.add_scalar(f"train/{name}", value, epoch)
-                progress.set_postfix(loss=np.mean([scalars["loss"] for scalars in metrics]), refresh=False)
-                if epoch == recipe.epochs or time.monotonic() - saved_at >= checkpoint_seconds:
-                    for seed, own, writer in zip(wave, trainer.unstack(state), writers, strict=True):
-                        writer.flush()
-                        checkpoints.save(checkpoint_folder(seed), epoch, own)
-                    saved_at = time.monotonic()
+        if epoch > 0:
+            states = [checkpoints.restore(checkpoint_folder(seed), epoch, states[0]) for seed in wave]
+        state, saved_epoch, saved_at = trainer.stack(states), epoch, time.monotonic()
+
+        def save() -> None:
+            nonlocal saved_epoch, saved_at
+            if epoch > saved_epoch:
+                saved_epoch = epoch
+                for seed, own in zip(wave, trainer.unstack(state), strict=True):
+                    checkpoints.save(checkpoint_folder(seed), epoch, own)
+                saved_at = time.monotonic()
+
+        def after_batch(size: int) -> None:
+            progress.update(size * len(wave))
+            check_stop()
+
+        with stopping.deferred() as check_stop, ExitStack() as stack:
+            logs = [stack.enter_context(closing(ScalarLog(log_folder(seed), epoch + 1))) for seed in wave]
+            try:
+                while epoch < recipe.epochs:
+                    state, metrics = trainer.train_epoch(state, epoch + 1, after_batch)
+                    epoch += 1
+                    for log, scalars in zip(logs, metrics, strict=True):
+                        log.add(epoch, scalars)
+                    progress.set_postfix(loss=np.mean([scalars["loss"] for scalars in metrics]), refresh=False)
+                    if epoch == recipe.epochs or time.monotonic() - saved_at >= checkpoint_seconds:
+                        save()
+            except (Stopped, InputError):
+                save()
+                raise
 
     with progress:
         for first_epoch, level_seeds in itertools.groupby(unfinished, key=done.__getitem__):

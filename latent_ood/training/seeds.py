@@ -7,8 +7,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
-from latent_ood.training.step import Examples, Recipe, State, epoch_order, train_step
+from latent_ood.training.step import Examples, Recipe, State, batch_rows, epoch_order, take_rows, train_step
+
+_MOST_COPIED_BYTES = 2**30  # to each device that states no limit, as a CPU
 
 
 def waves(seeds: Sequence[int], seeds_per_device: int) -> list[list[int]]:
@@ -23,18 +26,34 @@ class SeedTrainer:
     A stacked state has the leading axes [devices, seeds on each].
     """
 
-    def __init__(self, recipe: Recipe, examples: Examples, count: int) -> None:
+    def __init__(self, recipe: Recipe, examples: Examples, count: int, stream: str = "auto") -> None:
         per_device = math.ceil(count / jax.local_device_count())
         self._devices = jax.local_devices()[: math.ceil(count / per_device)]
         self._grid = (len(self._devices), per_device)
         self._count = count
 
-        copies = jax.tree.map(lambda x: np.broadcast_to(x, (len(self._devices), *x.shape)), examples)
-        self._examples = self._place(copies)
-        total = len(examples.labels)
+        total, outliers = len(examples.labels), 0 if examples.outliers is None else len(examples.outliers)
         self._sizes = [min(recipe.batch_size, total - start) for start in range(0, total, recipe.batch_size)]
         self._order = self._map(lambda seed, epoch: epoch_order(seed, epoch, total))
-        self._steps = {size: self._map(partial(train_step, recipe, size)) for size in set(self._sizes)}
+        room = (self._devices[0].memory_stats() or {}).get("bytes_limit", 2 * _MOST_COPIED_BYTES) / 2
+        fits = sum(part.nbytes for part in jax.tree.leaves(examples)) <= room
+        self._streams = stream == "always" or (stream == "auto" and not fits)
+
+        def rows(size: int, state: State, order: Array, ahead: Array | int) -> Any:
+            return batch_rows(recipe, size, outliers, state.seed, state.step + ahead, order)
+
+        def step(size: int, state: State, order: Array, examples: Examples) -> Any:
+            return train_step(recipe, total, state, take_rows(examples, *rows(size, state, order, 0)))
+
+        if self._streams:
+            self._examples = examples
+            self._rows = {size: self._map(partial(rows, size)) for size in set(self._sizes)}
+            self._step = self._map(lambda state, batch, _: train_step(recipe, total, state, batch))
+        else:
+            self._examples = self._place(
+                jax.tree.map(lambda x: np.broadcast_to(x, (len(self._devices), *x.shape)), examples)
+            )
+            self._steps = {size: self._map(partial(step, size)) for size in set(self._sizes)}
 
     def stack(self, states: Sequence[State]) -> State:
         # Spare places repeat the last seed, and are dropped by `unstack`.
@@ -49,16 +68,25 @@ class SeedTrainer:
         self, state: State, epoch: int, on_batch: Callable[[int], Any] = lambda size: None
     ) -> tuple[State, list[dict[str, float]]]:
         """Returns the new state, and each seed's mean loss and accuracy."""
-        order = self._order(state.seed, np.full(len(self._devices), epoch, np.int32))
+        order = self._order(state.seed, self._each(epoch))
         history = []
-        for size in self._sizes:
-            state, metrics = self._steps[size](state, order, self._examples)
+        if self._streams:  # the whole epoch's rows now, so that the host gathers a batch while the last one trains
+            position = State(state.seed, state.step, {}, None)
+            rows = [self._rows[size](position, order, self._each(ahead)) for ahead, size in enumerate(self._sizes)]
+        for ahead, size in enumerate(self._sizes):
+            if self._streams:
+                state, metrics = self._step(state, take_rows(self._examples, *jax.device_get(rows[ahead])), None)
+            else:
+                state, metrics = self._steps[size](state, order, self._examples)
             history.append(metrics)
             # Staying one step ahead keeps the devices busy, the progress bar true and Ctrl-C quick.
             jax.block_until_ready(history[max(0, len(history) - 2)])
             on_batch(size)
         means = jax.tree.map(lambda *steps: np.average(steps, axis=0, weights=self._sizes), *jax.device_get(history))
         return state, [jax.tree.map(float, metrics) for metrics in self.unstack(means)]
+
+    def _each(self, number: int) -> np.ndarray:
+        return np.full(len(self._devices), number, np.int32)
 
     def _place(self, tree: Any) -> Any:
         return jax.pmap(lambda tree: tree, devices=self._devices)(tree)

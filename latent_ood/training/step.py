@@ -97,18 +97,23 @@ def batch_loss(
     return (batch.weights * losses).mean() + penalty, (outputs.logits, changed["batch_stats"])
 
 
-def train_step(
-    recipe: Recipe, size: int, state: State, order: Array, examples: Examples
-) -> tuple[State, dict[str, Array]]:
-    """Trains on the next `size` examples of `order`. An epoch's last batch may be short, as in Keras."""
-    count = len(order)
-    start = state.step % recipe.steps_per_epoch(count) * recipe.batch_size
-    chosen = lax.dynamic_slice_in_dim(order, start, size)
-    batch = Examples(examples.inputs[chosen], examples.labels[chosen], examples.weights[chosen])
-    if examples.outliers is not None:
-        drawn = jax.random.randint(_key(state.seed, _OUTLIERS, state.step), (size,), 0, len(examples.outliers))
-        extra = Examples(examples.outliers[drawn], jnp.full_like(batch.labels, OUTLIER), jnp.ones_like(batch.weights))
-        batch = jax.tree.map(lambda *halves: jnp.concatenate(halves), batch, extra)
+def batch_rows(recipe: Recipe, size: int, outliers: int, seed: Array, step: Array, order: Array) -> tuple[Array, Any]:
+    """The next `size` rows of `order`, and as many outliers if there are any. An epoch's last batch may be short."""
+    chosen = lax.dynamic_slice_in_dim(order, step % recipe.steps_per_epoch(len(order)) * recipe.batch_size, size)
+    return chosen, jax.random.randint(_key(seed, _OUTLIERS, step), (size,), 0, outliers) if outliers else None
+
+
+def take_rows(examples: Examples, chosen: Any, drawn: Any) -> Examples:
+    """On the device or on the host, wherever the examples are."""
+    return Examples(*(part[chosen] for part in examples[:3]), None if drawn is None else examples.outliers[drawn])
+
+
+def train_step(recipe: Recipe, count: int, state: State, batch: Examples) -> tuple[State, dict[str, Array]]:
+    """Trains on one batch out of `count` examples."""
+    size = len(batch.labels)
+    if batch.outliers is not None:
+        extra = Examples(batch.outliers, jnp.full_like(batch.labels, OUTLIER), jnp.ones_like(batch.weights))
+        batch = jax.tree.map(lambda *halves: jnp.concatenate(halves), Examples(*batch[:3]), extra)
     keys = jax.random.split(_key(state.seed, _AUGMENT, state.step), len(batch.labels))
     batch = batch._replace(inputs=jax.vmap(recipe.augment)(keys, batch.inputs))
 

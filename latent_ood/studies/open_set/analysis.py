@@ -10,7 +10,7 @@ from latent_ood.data.images import resize
 from latent_ood.embedding import Embedding
 from latent_ood.kernels.rows import unit_rows
 from latent_ood.kernels.subspace import class_directions
-from latent_ood.metrics import auroc, bootstrap_interval, mean_class_accuracy
+from latent_ood.metrics import METRICS, bootstrap, figures, interval, mean_class_accuracy
 from latent_ood.studies.open_set.sets import OpenSetData
 from latent_ood.studies.results import Row
 
@@ -34,15 +34,17 @@ def method_rows(method: str, outcomes: Mapping[int, Outcome], labels: np.ndarray
     wilson = stats.binomtest(round(correct.mean(0).sum()), len(labels)).proportion_ci(method="wilson")
     yield from _summary("accuracy", method, dict(zip(outcomes, correct.mean(1), strict=True)), wilson)
 
-    def interval(known: np.ndarray, unknown: np.ndarray) -> np.ndarray:
-        return bootstrap_interval(lambda *drawn: np.mean(list(map(auroc, *drawn))), known, unknown, resamples=resamples)
-
-    yield from _summary(
-        "auroc", method, dict(zip(outcomes, map(auroc, known, unknown), strict=True)), interval(known, unknown)
-    )
+    yield from _detection_rows(method, dict(zip(outcomes, zip(known, unknown, strict=True), strict=True)), resamples)
     if method == "best" and len(outcomes) > 1:
-        known, unknown = known.mean(0, keepdims=True), unknown.mean(0, keepdims=True)
-        yield from _summary("auroc", "best_ensemble", {None: auroc(known[0], unknown[0])}, interval(known, unknown))
+        yield from _detection_rows("best_ensemble", {None: (known.mean(0), unknown.mean(0))}, resamples)
+
+
+def _detection_rows(method: str, pairs: Mapping[Any, tuple[np.ndarray, np.ndarray]], resamples: int) -> Iterator[Row]:
+    by_seed = {seed: figures(*pair) for seed, pair in pairs.items()}
+    for metric, over_images in zip(
+        METRICS, interval(bootstrap(list(pairs.values()), resamples).mean(1)).T, strict=True
+    ):
+        yield from _summary(metric, method, {seed: own[metric] for seed, own in by_seed.items()}, over_images)
 
 
 def _summary(metric: str, method: str, by_seed: Mapping[Any, float], over_images: Any) -> Iterator[Row]:

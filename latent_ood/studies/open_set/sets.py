@@ -20,7 +20,7 @@ from latent_ood.errors import InputError
 from latent_ood.models.pretrained import Pretrained
 from latent_ood.studies.cache import cached, digest
 from latent_ood.studies.results import training_record
-from latent_ood.trained import View, frozen_view
+from latent_ood.trained.model import View, frozen_view
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,13 @@ class OpenSetData:
     def labels(self, part: str) -> np.ndarray:
         return np.array([self.classes.index(name) for name in self.images.names[self.rows[part]]], np.int32)
 
+    def pixels(self, part: str) -> np.ndarray:
+        return self.images.images[self.rows[part]]
+
     def record(self) -> dict[str, Any]:
-        pixels = self.images.images
-        trained_on = pixels[self.rows["train"]], self.labels("train"), pixels[self.rows["outliers"]]
+        trained_on = self.pixels("train"), self.labels("train"), self.pixels("outliers")
         weights = [] if self.pretrained is None else jax.tree.leaves(self.pretrained.variables)
-        return training_record(self.classes, PhotoPreprocessing(pixels.shape[1]), *trained_on, *weights)
+        return training_record(self.classes, PhotoPreprocessing(self.images.images.shape[1]), *trained_on, *weights)
 
 
 def load_data(config: ConfigDict) -> OpenSetData:
@@ -85,7 +87,7 @@ class FrozenViews:
 
     def inputs(self, part: str) -> np.ndarray:
         """What the trainer takes: [n, views, ...] activations at the cut, or the images if nothing is frozen."""
-        return self._arrays(part)["inputs"] if self._cut else self._data.images.images[self._data.rows[part]]
+        return self._arrays(part)["inputs"] if self._cut else self._data.pixels(part)
 
     def views(self, part: str) -> Iterator[View]:
         arrays = self._arrays(part)

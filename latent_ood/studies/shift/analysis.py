@@ -1,19 +1,23 @@
-"""From one seed's embeddings to its figures, and from all seeds' figures to the study's."""
+"""From one seed's embeddings to its figures."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 from ml_collections import ConfigDict
-from scipy import stats
 
+from latent_ood.detectors import find_method, parse_method
 from latent_ood.detectors.thresholds import algorithm1_threshold, conformal_threshold, cross_fitted_thresholds
-from latent_ood.embedding import Embedding
+from latent_ood.embedding import Embedding, combine
 from latent_ood.errors import InputError
+from latent_ood.kernels.divergence import henze_penrose
 from latent_ood.kernels.knn import kth_neighbor_distance
 from latent_ood.kernels.rows import unit_rows
-from latent_ood.metrics import henze_penrose, mean_class_accuracy
-from latent_ood.studies.results import Row, to_frame
+from latent_ood.metrics import auroc, mean_class_accuracy, risk_by_coverage
+from latent_ood.studies.results import Row
 from latent_ood.studies.shift.sets import ImageSet, ShiftData
+
+Scores = dict[tuple[str, int | None], dict[str, np.ndarray]]  # by method and k, then by set
 
 
 def check_feasible(data: ShiftData, analysis: ConfigDict) -> None:
@@ -37,38 +41,72 @@ def accuracy_rows(seed: int, images: ImageSet, embedding: Embedding) -> list[Row
     ]
 
 
-def seed_rows(seed: int, data: ShiftData, embeddings: Mapping[str, Embedding], analysis: ConfigDict) -> Iterator[Row]:
+def all_scores(data: ShiftData, embeddings: Mapping[str, Embedding], analysis: ConfigDict) -> Scores:
+    """The paper's kNN at each k, from one search, with the reference's own left out in turn; then the other detectors."""
+    reference = replace(embeddings[data.reference.name], labels=data.reference.labels)
+    parts = {each.name: embeddings[each.name] for each in data.analysed if each is not data.reference}
+    queries, ends = combine(list(parts.values()), np.concatenate), np.cumsum([len(part) for part in parts.values()])
+
+    def by_set(scores: np.ndarray) -> dict[str, np.ndarray]:
+        return dict(zip(parts, np.split(scores, ends[:-1]), strict=True))
+
+    latents, scores = unit_rows(reference.features), Scores()
+    own, others = (kth_neighbor_distance(rows, latents, analysis.k) for rows in (None, unit_rows(queries.features)))
+    for column, k in enumerate(analysis.k):
+        scores["knn", k] = by_set(others[:, column]) | {data.reference.name: own[:, column]}
+    for text in (text for text in analysis.detectors if text != "knn"):
+        name, options = parse_method(text)
+        scores[text, None] = by_set(find_method(name).score(find_method(name).fit(reference, **options), queries))
+    return scores
+
+
+def seed_rows(
+    seed: int, data: ShiftData, embeddings: Mapping[str, Embedding], scores: Scores, analysis: ConfigDict
+) -> Iterator[Row]:
     for images in data.analysed:
         yield from accuracy_rows(seed, images, embeddings[images.name])
-    latents = {name: unit_rows(embedding.features) for name, embedding in embeddings.items()}
-    reference = latents.pop(data.reference.name)
     for test in data.tests:
-        rows, own_rows = _one_row_a_chip(test.ids), _one_row_a_chip(data.reference.ids)
-        size = min(len(rows), len(own_rows), analysis.divergence_size)
-        divergence = henze_penrose(latents[test.name][rows[:size]], reference[own_rows[:size]])
-        yield Row("divergence", divergence, seed, test.name, "henze_penrose")
+        sides = [embeddings[each.name].features[_one_row_a_chip(each.ids)] for each in (test, data.reference)]
+        size = min(*map(len, sides), analysis.divergence_size)
+        yield Row("divergence", henze_penrose(*(unit_rows(x[:size]) for x in sides)), seed, test.name, "henze_penrose")
 
-    leave_one_out = kth_neighbor_distance(None, reference, analysis.k)
-    everything = kth_neighbor_distance(np.concatenate(list(latents.values())), reference, analysis.k)
-    distances = dict(zip(latents, np.split(everything, np.cumsum([len(x) for x in latents.values()])), strict=False))
-    for column, k in enumerate(analysis.k):
-        row = Row("threshold", np.nan, seed, method="knn", k=k, alpha=analysis.alpha)
-        limit = algorithm1_threshold(leave_one_out[:, column], analysis.alpha)
-        yield row._replace(value=limit, dataset=data.reference.name, threshold_rule="algorithm1")
-        limits: dict[tuple[str, str], float | np.ndarray] = {("algorithm1", test.name): limit for test in data.tests}
+    correct = _correct(data, embeddings)
+    for (method, k), own in scores.items():
+        for test in data.tests:
+            yield Row("auroc", auroc(own[data.source.name], own[test.name]), seed, test.name, method, k)
+        for name, right in correct.items():
+            yield Row("aurc", risk_by_coverage(own[name], right).mean(), seed, name, method, k)
+        row = Row("threshold", np.nan, seed, method=method, k=k, alpha=analysis.alpha)
+        limits: dict[tuple[str, str], float | np.ndarray] = {}
+        if data.reference.name in own:
+            limit = algorithm1_threshold(own[data.reference.name], analysis.alpha)
+            yield row._replace(value=limit, dataset=data.reference.name, threshold_rule="algorithm1")
+            limits |= {("algorithm1", test.name): limit for test in data.tests}
         for rule, held_out in data.calibration.items():
-            scores = distances[held_out.name][:, column]
-            limit = conformal_threshold(scores, analysis.alpha, held_out.ids)
+            limit = conformal_threshold(own[held_out.name], analysis.alpha, held_out.ids)
             yield row._replace(value=limit, dataset=held_out.name, threshold_rule=rule)
             for test in data.tests:
                 limits[rule, test.name] = cross_fitted_thresholds(
-                    scores, held_out.ids, test.ids, analysis.alpha, analysis.folds
+                    own[held_out.name], held_out.ids, test.ids, analysis.alpha, analysis.folds
                 )
-        labels = {test.name: test.labels for test in data.tests}
         for (rule, name), own_limits in limits.items():
-            figures = _outlier_figures(distances[name][:, column] > own_limits, embeddings[name], labels[name])
-            for metric, value in figures.items():
+            for metric, value in _outlier_figures(own[name] > own_limits, correct.get(name)).items():
                 yield row._replace(metric=metric, value=value, dataset=name, threshold_rule=rule)
+
+
+def risk_curves(data: ShiftData, embeddings: Mapping[str, Embedding], scores: Scores) -> dict[str, np.ndarray]:
+    """The error rate at each percent of coverage, for each labelled set and score, with kNN at its smallest k."""
+    smallest = min(k for _, k in scores if k is not None)
+    return {
+        f"risk/{name}/{method}": risk_by_coverage(own[name], right)[(np.arange(1, 101) * len(right) - 1) // 100]
+        for name, right in _correct(data, embeddings).items()
+        for (method, k), own in scores.items()
+        if k in (None, smallest)
+    }
+
+
+def _correct(data: ShiftData, embeddings: Mapping[str, Embedding]) -> dict[str, np.ndarray]:
+    return {x.name: embeddings[x.name].logits.argmax(1) == x.labels for x in data.tests if x.labels is not None}
 
 
 def _one_row_a_chip(ids: np.ndarray) -> np.ndarray:
@@ -76,25 +114,13 @@ def _one_row_a_chip(ids: np.ndarray) -> np.ndarray:
     return np.random.RandomState(0).permutation(np.unique(ids, return_index=True)[1])
 
 
-def _outlier_figures(outliers: np.ndarray, embedding: Embedding, labels: np.ndarray | None) -> dict[str, float]:
+def _outlier_figures(outliers: np.ndarray, correct: np.ndarray | None) -> dict[str, float]:
     figures = {"outlier_rate": outliers.mean()}
     for kind, chosen in (("inlier", ~outliers), ("outlier", outliers)):
         figures[f"{kind}_count"] = chosen.sum()
-        if labels is not None and chosen.any():
-            figures[f"{kind}_accuracy"] = (embedding.logits.argmax(1) == labels)[chosen].mean()
+        if correct is not None and chosen.any():
+            figures[f"{kind}_accuracy"] = correct[chosen].mean()
     return figures
-
-
-def correlation_rows(rows: Sequence[Row]) -> Iterator[Row]:
-    """Pearson's r over seeds between mean class accuracy and the inlier rate, wherever it is defined."""
-    frame = to_frame(rows)
-    accuracies = frame[frame.metric == "mean_class_accuracy"][["seed", "dataset", "value"]]
-    pairs = frame[frame.metric == "outlier_rate"].merge(accuracies, on=["seed", "dataset"], suffixes=("", "_accuracy"))
-    for key, group in pairs.groupby(["dataset", "method", "k", "alpha", "threshold_rule"], sort=False):
-        if len(group) >= 3 and group.value.nunique() > 1 and group.value_accuracy.nunique() > 1:
-            result = stats.pearsonr(1 - group.value, group.value_accuracy)
-            yield Row("pearson_r", result.statistic, None, *key)
-            yield Row("pearson_p", result.pvalue, None, *key)
 
 
 def choose_instances(validation_accuracy: Mapping[int, float]) -> dict[str, int]:

@@ -3,20 +3,19 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 from ml_collections import ConfigDict
 
-from latent_ood.errors import InputError
-from latent_ood.files import write_json, write_text
+from latent_ood.data.images import image_digests
+from latent_ood.files import require_ours, write_json, write_text
 from latent_ood.report.sigma import plot_search
 from latent_ood.settings import with_values
+from latent_ood.studies.embeddings import diverged, require_any
 from latent_ood.studies.results import to_frame
 from latent_ood.studies.shift.analysis import accuracy_rows
-from latent_ood.studies.shift.sets import load_data
-from latent_ood.studies.shift.study import train
-from latent_ood.trained import load_model
-from latent_ood.workdir import Workdir, require_ours
+from latent_ood.studies.shift.study import load_data, train
+from latent_ood.trained.loading import load_seed
+from latent_ood.workdir import Workdir
 
 
 def search(config: ConfigDict, folder: Path, sigmas: Sequence[float]) -> pd.Series:
@@ -31,7 +30,7 @@ def search(config: ConfigDict, folder: Path, sigmas: Sequence[float]) -> pd.Seri
     workdirs = {sigma: Workdir(folder / f"sigma_{sigma}") for sigma in sigmas}
     for earlier in (Workdir(file.parent) for file in folder.glob("sigma_*/config.json")):
         sigma = earlier.read()[0].train.noise_sigma
-        earlier.check(config_at(sigma), data.record())
+        earlier.check(config_at(sigma), data.record)
         workdirs[sigma] = earlier
 
     frames = []
@@ -40,16 +39,13 @@ def search(config: ConfigDict, folder: Path, sigmas: Sequence[float]) -> pd.Seri
         for sigma, workdir in sorted(workdirs.items()):
             print(f"sigma {sigma:g}", flush=True)
             with workdir.lock():
-                workdir.write(config_at(sigma), data.record())
-                train(config_at(sigma), data, workdir)
+                workdir.write(config_at(sigma), data.record, image_digests(data.training_images))
+                train(config_at(sigma), data, workdir, range(config.num_seeds))
             for seed in range(config.num_seeds):
-                embedding = load_model(workdir.path, seed).embed(data.validation.images)
-                if np.isfinite(embedding.logits).all():
+                embedding = load_seed(workdir, seed).embed(data.validation.images)
+                if not diverged([embedding], f"Seed {seed} at sigma {sigma:g}", []):
                     frames.append(to_frame(accuracy_rows(seed, data.validation, embedding)).assign(sigma=sigma))
-                else:
-                    print(f"seed {seed} diverged, and is left out")
-        if not frames:
-            raise InputError("every seed diverged; lower train.learning_rate, in a new workdir")
+        require_any(frames)
         results = pd.concat(frames)
         write_text(folder / "results.csv", results.to_csv(index=False, lineterminator="\n"))
         plot_search(folder)

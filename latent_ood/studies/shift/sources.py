@@ -9,8 +9,8 @@ from ml_collections import ConfigDict
 from latent_ood.data import mstar, sample
 from latent_ood.data.coil import load_coil
 from latent_ood.data.downloads import MSTAR_PLACE, download_command
-from latent_ood.data.images import image_files
 from latent_ood.data.labelled import LabelledImages
+from latent_ood.data.listing import image_files
 from latent_ood.data.photos import class_key
 from latent_ood.errors import InputError
 

@@ -1,0 +1,1 @@
+"""Estimates of a classifier's accuracy on unlabelled data, from arrays alone."""

@@ -1,0 +1,68 @@
+"""What every estimator takes, and the two fits that they share."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize
+
+
+class Batch(NamedTuple):
+    logits: np.ndarray  # [seeds, n, classes]; the first seed is the one in question
+    source_logits: np.ndarray  # [seeds, m, classes], of labelled held-out data
+    source_labels: np.ndarray  # [m], columns of the logits
+    features: np.ndarray | None = None  # [n, width], the first seed's
+    source_features: np.ndarray | None = None
+    known_shares: np.ndarray | None = None  # of the classes among the n
+
+    @property
+    def shares(self) -> np.ndarray:
+        """The classes' known shares, or else the source's."""
+        if self.known_shares is not None:
+            return self.known_shares
+        return np.bincount(self.source_labels, minlength=self.logits.shape[2]) / len(self.source_labels)
+
+
+class Estimate(NamedTuple):
+    """A fraction, and its 90% interval if the estimator has one."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(-1, keepdims=True)
+    np.exp(np.maximum(shifted, -60, out=shifted), out=shifted)  # smaller values are subnormal in products, and slow
+    shifted /= shifted.sum(-1, keepdims=True)
+    return shifted
+
+
+def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
+    """The divisor of the logits with the most likelihood, within a factor of 100 of their spread."""
+    rows = slice(None, None, 1 + logits.size // 2**20)
+    margins = logits[rows] - np.take_along_axis(logits[rows], labels[rows, None], 1)
+    spread = float(margins.std(1).mean()) or 1.0
+
+    def slope(log_factor: float) -> float:
+        return float(np.vecdot(softmax(margins * float(np.exp(log_factor) / spread)), margins).mean() / spread)
+
+    low, high = np.log([0.01, 100])
+    best = low if slope(low) >= 0 else high if slope(high) <= 1e-9 else optimize.brentq(slope, low, high, xtol=1e-4)
+    return spread / float(np.exp(best))
+
+
+def transport_offsets(gains: np.ndarray, shares: np.ndarray, softness: float) -> np.ndarray:
+    """Offsets [classes] under which a softmax of (gains - offsets) / softness gives each class its share.
+
+    They solve the dual of entropic optimal transport. `gains` lie in [0, 1], and `softness` is at least 1/300.
+    """
+    kernel = np.exp((gains.astype(np.float64) - 1) / softness)
+
+    def dual(offsets: np.ndarray) -> tuple[float, np.ndarray]:
+        factors = np.exp(-offsets)
+        totals = kernel @ factors
+        return np.log(totals).mean() + shares @ offsets, shares - factors * (1 / totals @ kernel) / len(kernel)
+
+    bounds = [(0, 1.1 / softness)] * len(shares)
+    start = np.full(len(shares), 0.5 / softness)
+    return softness * optimize.minimize(dual, start, jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-7).x

@@ -1,0 +1,267 @@
+"""What a batch shows of its own accuracy: statistics of each predicted class, and of the whole.
+
+Each is free of the features' width and scale, and most are relative to the same figure on the source. They answer three
+questions. How far have the rows moved from the source? Would they keep their class if the shift were undone? And do
+they spread as a few whole classes do, or as all the classes do when they collapse together?
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from latent_ood.accuracy.batch import Batch, fit_temperature, softmax
+from latent_ood.kernels.knn import Index
+from latent_ood.kernels.rows import squared_norms, unit_rows
+
+_MOST_VALUES = 2**21  # rows times classes; beyond it a sample of the rows is as good
+_MOST_ROWS = 10_000
+_DEPTH = 64  # principal directions
+_NEIGHBORS = 5
+
+
+class Evidence(NamedTuple):
+    shares: np.ndarray  # [predicted classes]
+    statistics: np.ndarray  # [predicted classes, statistics]
+
+
+class _Space(NamedTuple):
+    """Principal coordinates, centred on the source, in which its classes have a spread near 1."""
+
+    target: np.ndarray
+    source: np.ndarray
+    means: np.ndarray  # of the source's classes
+    statistics: list[np.ndarray]  # of what the coordinates leave out, for each target row
+
+
+def gather(batch: Batch) -> Evidence:
+    classes = batch.logits.shape[2]
+    predicted_shares = np.bincount(batch.logits[0].argmax(1), minlength=classes) / batch.logits.shape[1]
+    batch = _sampled(batch)
+    logits, source_logits, labels = batch.logits[0], batch.source_logits[0], batch.source_labels
+    predictions, source_predictions = logits.argmax(1), source_logits.argmax(1)
+    source_shares = _smoothed(batch._replace(known_shares=None).shares)
+    shares = _smoothed(batch.shares)
+    temperature = fit_temperature(source_logits, labels)
+    scaled, source_scaled = (_centered(x) / np.float32(temperature) for x in (logits, source_logits))
+    space = _space(*((scaled, source_scaled) if batch.features is None else batch[3:5]), labels, classes)
+    own, near = _neighbors(space.target, None)
+
+    probabilities, source_correct = softmax(scaled), source_predictions == labels
+    source_confidence = softmax(source_scaled).max(1)
+    # Undoing the shift: in the logits if the shares are as assumed, then in the latent, with and without that.
+    stretch = np.clip(source_scaled.std(0).mean() / (scaled.std(0).mean() + 1e-9), 0.5, 3)
+    rebalanced = _balanced(stretch * scaled, shares)
+    refitted, separation = _refit(space.target, rebalanced, shares)
+    free, free_shares, moved = _moved_mixture(space, probabilities, source_shares)
+    votes = [probabilities, _balanced(np.float32(20) * probabilities, shares), rebalanced, refitted, free]
+    votes += [
+        _posterior(space.target, space.means),
+        rebalanced[near].mean(1),
+        softmax(stretch * (scaled - scaled.mean(0))),
+    ]
+
+    distances, nearest = _neighbors(space.target, space.source)
+    source_gaps, source_near = _neighbors(space.source, None)
+    typical = np.median(source_gaps[:, 0]) + 1e-3
+    by_row = [vote[np.arange(len(vote)), predictions] for vote in votes]
+    by_row += [
+        probabilities.max(1) >= np.quantile(source_confidence, 1 - source_correct.mean()),
+        (labels[nearest] == predictions[:, None]).mean(1),
+        (predictions[near] == predictions[:, None]).mean(1),
+        _log(distances[:, 0] / typical),
+        distances[:, 0] > np.quantile(source_gaps[:, 0], 0.95),
+        _log(own[:, -1] / (distances[:, -1] + 1e-3)),
+        *space.statistics,
+        *_other_seeds(batch, predictions, shares),
+    ]
+    present, members = np.unique(predictions), _one_hot(predictions, classes)
+    by_class = [
+        *(_means(members, np.column_stack(by_row).astype(np.float32)).T),
+        _log(predicted_shares / shares),
+        _log(free_shares / shares),
+        np.minimum(1, shares / (predicted_shares + 1e-9)),
+        _precisions(source_predictions, source_correct, classes),
+        *_class_geometry(space, members, labels),
+        _prominence(scaled, source_scaled),
+    ]
+    whole = [
+        source_correct.mean(),
+        source_confidence.mean(),
+        (source_predictions[source_near] == source_predictions[:, None]).mean(),
+        1 / np.sqrt(classes),
+        np.sqrt(min(1, classes / len(logits))),
+        np.sqrt(min(1, classes / len(labels))),
+        batch.features is not None,
+        batch.known_shares is not None,
+        len(batch.logits) > 1,
+        np.abs(predicted_shares - shares).sum() / 2,
+        np.abs(source_shares - shares).sum() / 2,
+        np.abs(free_shares - shares).sum() / 2,
+        _log(stretch),
+        _log(separation / _refit(space.source, softmax(source_scaled), source_shares, 1)[1]),
+        *moved,
+        *_spread(space),
+    ]
+    statistics = np.column_stack([*by_class, np.tile(np.array(whole, float), (classes, 1))])[present]
+    return Evidence(predicted_shares[present] / predicted_shares[present].sum(), statistics.astype(np.float32))
+
+
+def _sampled(batch: Batch) -> Batch:
+    most = int(np.clip(_MOST_VALUES // batch.logits.shape[2], 2000, _MOST_ROWS))
+    rows, source_rows = (np.sort(np.random.RandomState(0).permutation(x.shape[1])[:most]) for x in batch[:2])
+    features = [
+        None if x is None else x[at] for x, at in ((batch.features, rows), (batch.source_features, source_rows))
+    ]
+    seeds = batch.logits[:4, rows], batch.source_logits[:4, source_rows]
+    return Batch(*seeds, batch.source_labels[source_rows], features[0], features[1], batch.known_shares)
+
+
+def _log(ratio: np.ndarray | float) -> np.ndarray:
+    return np.log(np.clip(ratio, 0.02, 50))
+
+
+def _smoothed(shares: np.ndarray) -> np.ndarray:
+    return (0.999 * shares + 0.001 / len(shares)).astype(np.float32)
+
+
+def _centered(logits: np.ndarray) -> np.ndarray:
+    return (logits - logits.mean(1, keepdims=True)).astype(np.float32)
+
+
+def _one_hot(labels: np.ndarray, classes: int) -> np.ndarray:
+    return (labels[:, None] == np.arange(classes)).astype(np.float32)
+
+
+def _means(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return weights.T @ rows / (weights.sum(0)[:, None] + np.float32(1e-3))
+
+
+def _precisions(predictions: np.ndarray, correct: np.ndarray, classes: int) -> np.ndarray:
+    return (np.bincount(predictions, correct, classes) + 3 * correct.mean()) / (
+        np.bincount(predictions, None, classes) + 3
+    )
+
+
+def _whitening(covariance: np.ndarray, shrinkage: float) -> np.ndarray:
+    values, vectors = np.linalg.eigh(covariance.astype(np.float64))
+    return (vectors / np.sqrt(np.maximum(values, 0) + shrinkage * values.mean() + 1e-9)).astype(np.float32)
+
+
+def _space(target: np.ndarray, source: np.ndarray, labels: np.ndarray, classes: int) -> _Space:
+    center = source.mean(0)
+    lengths = [np.sqrt(squared_norms(x)) for x in (target, source)]
+    scale = np.sqrt(np.square(source - center, dtype=np.float64).sum(1).mean()) or 1
+    target, source = (
+        np.clip((x - center) / x.dtype.type(scale), -1e3, 1e3).astype(np.float32) for x in (target, source)
+    )
+    squares = [squared_norms(x) for x in (target, source)]
+    if source.shape[1] > _DEPTH:
+        basis = np.random.default_rng(0).standard_normal((source.shape[1], _DEPTH), np.float32)
+        for _ in range(2):
+            basis = np.linalg.qr(source.T @ (source @ basis))[0]
+        target, source = target @ basis, source @ basis
+    left = [np.maximum(whole - squared_norms(x), 0) + 0.01 for whole, x in zip(squares, (target, source), strict=True)]
+    statistics = [_log(x / (own.mean() or 1)) for x, own in (lengths, left)]
+    means = _means(_one_hot(labels, classes), source)
+    residuals = source - means[labels]
+    whiten = _whitening(residuals.T @ residuals / len(source), 0.5)
+    return _Space(target @ whiten, source @ whiten, means @ whiten, statistics)
+
+
+def _neighbors(queries: np.ndarray, reference: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """Between directions from the source's centre. With no reference, among the other queries."""
+    first, units = 1 + (reference is None), unit_rows(queries)
+    return Index(units if reference is None else unit_rows(reference)).search(units, range(first, first + _NEIGHBORS))
+
+
+def _balanced(logits: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Probabilities with a factor for each class, so that they sum to about its share (Sinkhorn's iteration)."""
+    kernel, factors = softmax(logits - logits.mean(0)) + np.float32(1e-20), np.ones(len(shares), np.float32)
+    for _ in range(25):
+        factors = shares * len(kernel) / (1 / (kernel @ factors) @ kernel)
+        factors = np.maximum(factors / factors.max(), 1e-15)
+    return kernel * factors / (kernel @ factors)[:, None]
+
+
+def _likelihoods(rows: np.ndarray, means: np.ndarray) -> np.ndarray:
+    return rows @ means.T - squared_norms(means) / 2
+
+
+def _posterior(rows: np.ndarray, means: np.ndarray) -> np.ndarray:
+    return softmax(_likelihoods(rows, means) / 2)
+
+
+def _refit(rows: np.ndarray, weights: np.ndarray, shares: np.ndarray, rounds: int = 4) -> tuple[np.ndarray, float]:
+    """Linear discriminants fitted to the batch's own soft labels, in turn; and how far apart they leave the classes."""
+    rows = rows - rows.mean(0)
+    total = rows.T @ rows / len(rows)
+    for _ in range(rounds):
+        means = _means(weights, rows)
+        whiten = _whitening(total - means.T * weights.mean(0) @ means, 0.5)
+        weights = _balanced(_likelihoods(rows @ whiten, means @ whiten) / 2, shares)
+    return weights, float(weights.mean(0) @ squared_norms(means @ whiten)) + 1e-3
+
+
+def _moved_mixture(
+    space: _Space, weights: np.ndarray, shares: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, list[float]]:
+    """Fits the batch as the source's classes in any shares, all shrunk and moved alike: x = scale · mean + offset."""
+    rows, center = space.target, space.target.mean(0)
+    size = shares @ squared_norms(space.means) + 1e-3
+    weights = (weights + _balanced(_likelihoods(rows, space.means) / 2, shares)) / 2
+    for _ in range(8):
+        found = weights.mean(0)
+        means = space.means - found @ space.means
+        scale = (np.vdot(weights.T @ (rows - center), means) / len(rows) + 0.02 * size) / (
+            found @ squared_norms(means) + 0.02 * size
+        )
+        weights = softmax(_likelihoods(rows - center, np.float32(scale) * means) / 2 + np.log(found + 1e-6))
+    offset = center - weights.mean(0) @ space.means
+    return weights, weights.mean(0), [float(_log(x)) for x in (scale, offset @ offset / size, center @ center / size)]
+
+
+def _other_seeds(batch: Batch, predictions: np.ndarray, shares: np.ndarray) -> list[np.ndarray]:
+    if len(batch.logits) == 1:
+        return [np.zeros(len(predictions))] * 2
+    votes = []
+    for seed, logits in enumerate(batch.logits[1:], 1):
+        source = batch.source_logits[seed % len(batch.source_logits)]
+        spread = _centered(source).std(0).mean() / (_centered(logits).std(0).mean() + 1e-9)
+        scaled = _centered(logits) * np.float32(np.clip(spread, 0.5, 3) / fit_temperature(source, batch.source_labels))
+        votes.append([logits.argmax(1) == predictions, _balanced(scaled, shares)[np.arange(len(logits)), predictions]])
+    return list(np.mean(votes, 0))
+
+
+def _class_geometry(space: _Space, members: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    """Where each predicted class lies beside its source class, and how widely it spreads."""
+    means, lengths = _means(members, space.target), squared_norms(space.means) + 1e-3
+    within = squared_norms(space.source - space.means[labels]).mean() + 1e-3
+    spread = _means(members, squared_norms(space.target)[:, None])[:, 0] - squared_norms(means)
+    return [
+        np.vecdot(unit_rows(means), unit_rows(space.means)),
+        np.vecdot(unit_rows(means - space.target.mean(0)), unit_rows(space.means)),
+        np.clip(np.vecdot(means, space.means) / lengths, -1, 3),
+        _log(squared_norms(means - space.means) / lengths),
+        _log(spread / within),
+    ]
+
+
+def _prominence(scaled: np.ndarray, source_scaled: np.ndarray) -> np.ndarray:
+    """How much each class's logit varies, against the typical class's: a class that is absent varies little."""
+    ratios = (scaled.std(0) + 1e-6) / (source_scaled.std(0) + 1e-6)
+    return _log(ratios / ratios.mean())
+
+
+def _spread(space: _Space) -> list[float]:
+    """The batch's variance along the source's discriminants: a subset loses a few of them, a collapse all alike."""
+    count = min(len(space.means) - 1, space.means.shape[1], 24)
+    axes = np.linalg.eigh(space.means.T @ space.means)[1][:, -count:]
+    target, source = space.target @ axes, space.source @ axes
+    ratios = np.linalg.eigvalsh(
+        np.atleast_2d(np.cov(target @ _whitening(source.T @ source / len(source), 0), rowvar=False))
+    )
+    outside = [
+        x.var(0).sum() - inside.var(0).sum() + 0.1 for x, inside in ((space.target, target), (space.source, source))
+    ]
+    quantiles = _log(np.quantile(ratios, [0, 0.25, 0.5, 0.75, 1]))
+    return [*quantiles, float(_log(ratios.mean())), float(_log(ratios).std()), float(_log(outside[0] / outside[1]))]

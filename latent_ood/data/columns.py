@@ -1,0 +1,94 @@
+"""Which columns of a table are features, and which are ids, labels, groups or logits."""
+
+import re
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from latent_ood.embedding import Embedding
+from latent_ood.errors import InputError
+
+ROLES = ("ids", "labels", "groups", "logits", "features")
+
+# The names that need no flag, in any letter case. pandas gives its index no name, or "Unnamed: 0" once read back.
+_USUAL = {
+    "ids": r"ids?|\w+[_ ]id|file([_ ]?(name|path))?|path|name|image|index|unnamed: 0|",
+    "labels": r"labels?|class|target",
+    "groups": r"groups?([_ ]id)?",
+    "logits": r"logits?[\W_]*\d*",
+}
+
+
+def usual_role(name: str) -> str | None:
+    plain = re.sub(r"^(label|class)[_ ](id|name)$", r"\1", name.strip().casefold())
+    return next((role for role in reversed(_USUAL) if re.fullmatch(_USUAL[role], plain)), None)
+
+
+def chosen(names: Sequence[str], choice: str) -> list[int]:
+    """The places of the columns that `choice` lists: names, patterns such as `f*`, or numbers from 1 such as `2-9`."""
+    places: list[int] = []
+    for item in [choice] if choice in names else map(str.strip, choice.split(",")):
+        found = [place for place, name in enumerate(names) if name == item]
+        if not found and (span := re.fullmatch(r"(\d+)(?:-(\d*))?", item)):
+            last = span[1] if span[2] is None else span[2] or len(names)
+            found = list(range(int(span[1]) - 1, int(last))) if 1 <= int(span[1]) <= int(last) <= len(names) else []
+        places += found or [place for place, name in enumerate(names) if fnmatchcase(name.lower(), item.lower())]
+    return places
+
+
+def with_hints(names: Sequence[str], choices: Mapping[str, str], hints: Mapping[str, str]) -> dict[str, str]:
+    return {role: hint for role, hint in hints.items() if hint == "none" or chosen(names, hint)} | dict(choices)
+
+
+def assign_roles(names: Sequence[str], choices: Mapping[str, str]) -> dict[str, list[int]]:
+    """Each role's places. A column with no other role is a feature."""
+    roles = {role: [] if choice == "none" else chosen(names, choice) for role, choice in choices.items()}
+    for role, choice in choices.items():
+        if choice != "none" and (not roles[role] or (len(roles[role]) > 1 and role in ROLES[:3])):
+            raise InputError(f"--{role}={choice} names {len(roles[role])} of the columns {_listing(names)}")
+    taken = {place for places in roles.values() for place in places}
+    usual = {place: usual_role(name) or "features" for place, name in enumerate(names) if place not in taken}
+    roles = {role: [place for place in usual if usual[place] == role] for role in ROLES} | roles
+    # Of several ids, one called so comes first and an unnamed index last.
+    order = {"id": 0, "ids": 0, "": 2, "unnamed: 0": 2}
+    roles["ids"].sort(key=lambda place: order.get(names[place].casefold(), 1))
+    roles["labels"].sort(key=lambda place: not names[place].casefold().startswith("label"))
+    return roles
+
+
+def _listing(names: Sequence[str]) -> str:
+    return ", ".join(names if len(names) <= 8 else [*names[:5], "...", *names[-2:]])
+
+
+def from_frame(frame: pd.DataFrame, roles: dict[str, list[int]] | None = None) -> Embedding:
+    """Features may be a column each, or one column of vectors."""
+    names = [str(name).strip() for name in frame.columns]
+    roles = roles or assign_roles(names, {})
+    fields: dict[str, Any] = {role: frame.iloc[:, roles[role][0]].to_numpy() for role in ROLES[:3] if roles[role]}
+    if "ids" not in fields and not isinstance(frame.index, pd.RangeIndex):
+        fields["ids"] = frame.index.to_flat_index().map(str).to_numpy()
+    if roles["logits"]:
+        fields["logits"] = _numbers(frame.iloc[:, roles["logits"]])
+    features, columns = _numbers(frame.iloc[:, roles["features"]]), [names[place] for place in roles["features"]]
+    named = len(set(columns)) == features.shape[1] and not all(name.isdigit() for name in columns)
+    return Embedding(features, columns=tuple(columns) if named else None, **fields)
+
+
+def _numbers(frame: pd.DataFrame) -> np.ndarray:
+    if frame.shape[1] == 1 and len(frame) and np.ndim(frame.iloc[0, 0]) == 1:
+        vectors = frame.iloc[:, 0].to_list()
+        if (
+            odd := next((row for row, x in enumerate(vectors) if np.shape(x) != np.shape(vectors[0])), None)
+        ) is not None:
+            raise InputError(
+                f"row {odd} of {frame.columns[0]!r} is not a vector of {len(vectors[0])} numbers like row 0"
+            )
+        return np.stack(vectors)
+    for name, dtype in frame.infer_objects().dtypes.items():
+        if len(frame) and not pd.api.types.is_numeric_dtype(dtype):
+            raise InputError(f"the column {name!r} is not numeric; choose the features, or call it id, label or group")
+    array = frame.to_numpy()
+    return frame.to_numpy(np.float64, na_value=np.nan) if array.dtype == object else array

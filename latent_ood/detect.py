@@ -1,0 +1,119 @@
+"""Fits an out-of-distribution detector on features or images, and scores new ones with it.
+
+A PATH is a file of features (.npy, .npz, .safetensors, .parquet, .csv), or images: a folder, a zip or tfds:NAME.
+"""
+
+import argparse
+from pathlib import Path
+
+from latent_ood import cli, runtime
+from latent_ood.detectors import METHODS, parse_method
+from latent_ood.errors import InputError
+
+_ROLES = ("features", "logits", "labels", "groups", "ids")
+
+
+def _parser() -> cli.Parser:
+    parser = cli.Parser("detect", __doc__)
+    commands = parser.add_subparsers(dest="command", required=True, parser_class=cli.Subcommand)
+
+    fit = commands.add_parser("fit", help="fit and calibrate a detector, and save it")
+    fit.add_argument("--reference", required=True, type=cli.source, metavar="PATH", help="in-distribution data")
+    fit.add_argument("--out", required=True, type=cli.folder, metavar="DIR", help="the detector's folder")
+    fit.add_argument("--calibration", type=cli.source, metavar="PATH", help="data that the network did not train on")
+    fit.add_argument("--method", default="knn", metavar="NAME[:OPTION=VALUE]", help=", ".join(METHODS))
+    fit.add_argument("--k", type=int, help="the neighbour's rank")
+    fit.add_argument("--alpha", type=float, default=0.01, help="the false-alarm rate (0.01)")
+    fit.add_argument("--per-class", action="store_true", help="keep the rate within each class")
+    fit.add_argument("--threshold-rule", choices=("conformal", "algorithm1"), default="conformal")
+    fit.add_argument("--head", type=cli.source, metavar="FILE[:LAYER]", help="the last layer's weights and bias")
+    fit.add_argument("--classes", type=lambda text: text.split(","), metavar="A,B", help="the logits' names, in order")
+    images = fit.add_argument_group("images")
+    images.add_argument("--model", type=cli.source, metavar="WORKDIR_OR_HUB_ID")
+    images.add_argument("--seed", type=int, default=0, help="a workdir's seed (0)")
+    images.add_argument("--network", help="an open-set workdir's network")
+    images.add_argument("--views", type=int, help="how many rotations and flips to average, up to 8")
+    images.add_argument("--levels", type=cli.numbers, metavar="BLACK,WHITE", help="of float and 32-bit pixels")
+
+    score = commands.add_parser("score", help="score inputs with a saved detector")
+    score.add_argument("--detector", required=True, type=cli.folder, metavar="DIR")
+    score.add_argument("--input", required=True, type=cli.source, metavar="PATH")
+    score.add_argument("--out", required=True, type=cli.folder, metavar="scores.csv")
+    score.add_argument("--fdr", type=float, help="also flag the batch with at most this share of false discoveries")
+    score.add_argument("--html", type=cli.folder, metavar="FILE", help="also write a page of the most outlying")
+    score.add_argument("--reference", type=cli.source, metavar="PATH", help="the reference images, if they have moved")
+
+    for command in (fit, score):
+        table = command.add_argument_group(
+            "features", "Arrays or columns: names, patterns (f*), or numbers from 1 (3-)."
+        )
+        for role in _ROLES:
+            table.add_argument(f"--{role}", metavar="NAME")
+        table.add_argument("--header", choices=("yes", "no"), help="whether a CSV has one, where that is unclear")
+        table.add_argument("--encoding", default="", help="of a CSV that is not Unicode")
+    return parser
+
+
+def _fit(args: argparse.Namespace) -> None:
+    from latent_ood.data.feature_files import read_head
+    from latent_ood.detectors.storage import require_free
+    from latent_ood.screening.fit import ModelOptions, fit
+
+    method, options = parse_method(args.method + ("" if args.k is None else f":k={args.k}"))
+    require_free(args.out)
+    choice = ModelOptions(args.model, args.seed, args.network, args.views, args.levels)
+    options |= {name: getattr(args, name) for name in ("alpha", "classes", "per_class", "threshold_rule")}
+    head = None if args.head is None else read_head(args.head)
+    detector = fit(method, args.reference, args.calibration, args.table, choice, head=head, **options)
+    detector.save(args.out)
+    count, given = len(detector.calibration["scores"]), args.calibration is not None
+    limit = "a threshold for each class" if args.per_class else f"threshold {detector.threshold:.6g}"
+    rows = (
+        "rows of --calibration"
+        if given
+        else "rows"
+        if args.threshold_rule == "algorithm1"
+        else "rows left out of the fit"
+    )
+    print(f"{method}: {limit} at alpha={detector.alpha:g}, from {count} {rows}; saved to {args.out}")
+    if not given and args.model is None and args.threshold_rule == "conformal":
+        print("note: if the network trained on these rows, give features of others as --calibration")
+
+
+def _score(args: argparse.Namespace) -> None:
+    from latent_ood.detectors.detector import load_detector
+    from latent_ood.screening.score import score, summary, write_scores
+
+    outputs = [path for path in (args.out, args.html) if path is not None]
+    taken = [Path(args.input).resolve(), (args.detector / "detector.json").resolve()]
+    for path in outputs:
+        if path.is_dir() or path.resolve() in taken:
+            raise InputError(f"{path} is a folder, an input or another output; choose another file to write")
+        taken.append(path.resolve())
+    detector = load_detector(args.detector)
+    screened = score(detector, args.input, args.table, args.fdr)
+    lines = summary(detector, screened)
+    if args.html is not None:
+        from latent_ood.data.listing import list_images
+        from latent_ood.report.outliers import write_outliers
+
+        place, notes = args.reference or detector.notes.get("images"), [f"Method: {detector.method}", *lines]
+        if place and not args.reference and not place.startswith("tfds:") and not Path(place).exists():
+            place, notes = None, [*notes, "The reference images have moved; give their place as --reference"]
+        write_outliers(args.html, screened.columns, screened.listing, list_images(place) if place else None, notes)
+    write_scores(args.out, screened.columns)
+    print(*lines, f"wrote {' and '.join(map(str, outputs))}", sep="\n")
+
+
+def main() -> None:
+    args = _parser().parse_args()
+    runtime.configure()
+    from latent_ood.screening.inputs import TableOptions
+
+    names = {role: getattr(args, role) for role in _ROLES if getattr(args, role) is not None}
+    args.table = TableOptions(names, {"yes": True, "no": False}.get(args.header), args.encoding)
+    {"fit": _fit, "score": _score}[args.command](args)
+
+
+if __name__ == "__main__":
+    cli.run(main)

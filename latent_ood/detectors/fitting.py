@@ -1,0 +1,141 @@
+"""From features to a calibrated `Detector`."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from latent_ood.data.records import as_head, as_record, class_numbers
+from latent_ood.detectors import calibration as held_out_rows
+from latent_ood.detectors import find_method
+from latent_ood.detectors.common import State, class_means, option
+from latent_ood.detectors.detector import Detector
+from latent_ood.embedding import Embedding
+from latent_ood.errors import InputError
+from latent_ood.kernels.knn import Index
+from latent_ood.kernels.rows import unit_rows
+
+_MOST_SOURCE_ROWS = 10_000
+
+
+def fit_detector(
+    method: str,
+    features: Any = None,
+    *,
+    labels: Any = None,
+    logits: Any = None,
+    groups: Any = None,
+    head: Any = None,
+    calibration: Any = None,
+    alpha: float = 0.01,
+    seed: int = 0,
+    classes: Any = None,
+    per_class: bool = False,
+    threshold_rule: str = "conformal",
+    **options: Any,
+) -> Detector:
+    """Fits a detector that flags at most `alpha` of new in-distribution data, in expectation.
+
+    Args:
+        features: [n, width], a DataFrame, a dict of these arguments, or the record that `embed` returns.
+        groups: a name for each row. Rows of one group are held out together, and count as one.
+        head: the last layer's (weights, bias), in Flax's layout or PyTorch's.
+        calibration: like `features`, but of images that neither the network nor `features` includes. Without it, a
+            fifth of the groups, or as many as `alpha` needs, is left out of the fit and used instead.
+        classes: the logits' names, if they are not the labels in sorted order.
+        per_class: keeps `alpha` within each class, and needs as many calibration rows in each.
+        threshold_rule: "algorithm1" takes the shift paper's threshold for `knn`, which promises no rate.
+        options: the method's own, such as `k`.
+    """
+    module, alpha = find_method(method, options), float(option("alpha", alpha, 0, 1))
+    seed = int(option("seed", seed, -1, 2**32, whole=True))
+    if threshold_rule not in ("conformal", "algorithm1"):
+        raise InputError(f"threshold_rule must be conformal or algorithm1, not {threshold_rule!r}")
+    if threshold_rule == "algorithm1" and (method != "knn" or calibration is not None or per_class):
+        raise InputError("Algorithm 1 is one threshold for knn, from the reference itself and no calibration")
+    reference = whole = as_record(features, labels=labels, logits=logits, groups=groups, head=head, classes=classes)
+    if not len(reference) or not reference.matrices():
+        raise InputError("there are no rows to fit")
+    reference.head = None if reference.head is None else as_head(reference.head, reference)
+    reference.ids = np.arange(len(reference)) if reference.ids is None else reference.ids
+
+    if calibration is None and threshold_rule == "conformal":
+        reference.groups = held_out_rows.groups_of_copies(whole) if whole.groups is None else whole.groups
+        strata = None if not per_class else whole.labels if whole.labels is not None else _predicted(whole)
+        left_out = held_out_rows.rows_to_leave_out(whole, alpha, seed, strata)
+        reference, held_out = whole[~left_out], whole[left_out]
+    detector = Detector(
+        method,
+        alpha,
+        threshold_rule,
+        options,
+        {name: matrix.shape[1] for name, matrix in reference.matrices().items()},
+        module.fit(reference, **options),
+        _classes_to_calibrate(reference) if per_class else {},
+        reference.ids if hasattr(module, "search") else None,
+        reference.columns,
+        _class_names(whole),
+        reference.head,
+        reference.model,
+    )
+    if threshold_rule == "algorithm1":
+        held_out, scores = replace(reference, groups=None, labels=None), module.leave_one_out(detector.state)
+    elif calibration is None:
+        scores = detector.scores_of(held_out)
+    else:
+        try:
+            held_out = held_out_rows.unseen_part(detector.checked(calibration, labelled=True), reference, alpha)
+            scores = detector.scores_of(held_out)
+        except InputError as error:
+            raise InputError(f"calibration: {error}") from error
+    groups, strata = held_out_rows.group_numbers(held_out), detector.strata(held_out)
+    calibrated = detector.calibration | {"scores": scores.astype(np.float64), "groups": groups, "strata": strata}
+    detector = replace(detector, calibration=calibrated, source=_labelled_source(held_out, detector.classes))
+    detector.threshold  # noqa: B018 - raises now if there are too few rows
+    return detector
+
+
+def _predicted(record: Embedding) -> np.ndarray:
+    if not record.has_logits:
+        raise InputError("thresholds per class need labels, logits or head")
+    return record.need("logits").argmax(1)
+
+
+def _classes_to_calibrate(reference: Embedding) -> State:
+    if reference.labels is not None and "features" in reference.matrices():
+        names, _, means = class_means(unit_rows(reference.features), reference.labels)
+        return {"names": names, "means": Index(means.astype(np.float32))}
+    _predicted(reference[:0])
+    names = _class_names(reference)
+    return {"names": np.arange(reference[:0].need("logits").shape[1]) if names is None else names}
+
+
+def _class_names(record: Embedding) -> np.ndarray | None:
+    if not record.has_logits:
+        return None
+    if record.classes is not None:
+        if len(record.classes) != (count := record[:0].need("logits").shape[1]):
+            raise InputError(f"classes has {len(record.classes)} names for {count} logits")
+        return np.asarray(list(record.classes))
+    if record.labels is not None:
+        with suppress(InputError):  # the labels need not be the classifier's classes
+            sample = record[np.r_[: len(record) : 1 + len(record) // 2000, np.unique(record.labels, True)[1]]]
+            return class_numbers(sample.labels, sample.need("logits"))[1]
+    return None
+
+
+def _labelled_source(held_out: Embedding, classes: np.ndarray | None) -> State:
+    """Empty unless the held-out rows are labelled with the classifier's own classes."""
+    if classes is None or held_out.labels is None or not held_out.has_logits:
+        return {}
+    sample = held_out[np.random.RandomState(0).permutation(len(held_out))[:_MOST_SOURCE_ROWS]]
+    logits = sample.need("logits")
+    try:
+        return {
+            "features": sample.features,
+            "logits": logits,
+            "labels": class_numbers(sample.labels, logits, classes)[0],
+        }
+    except InputError:
+        return {}

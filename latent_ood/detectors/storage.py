@@ -1,0 +1,95 @@
+"""A detector on disk: `detector.json`, and a folder of NumPy arrays that it names.
+
+Replacing the JSON file is the one step that swaps an old detector for a new one. Neighbour indexes have a file each,
+which is memory-mapped when read.
+"""
+
+import itertools
+import json
+import secrets
+import shutil
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+import latent_ood
+from latent_ood.embedding import Head, PackedModel
+from latent_ood.errors import InputError
+from latent_ood.files import replacing, require_ours, write_arrays, write_json
+from latent_ood.kernels.knn import Index
+
+FORMAT_VERSION = 1
+MARKER = "detector.json"
+
+_ARRAYS = "arrays-????????"
+_TUPLES = {"head": Head, "model": PackedModel}
+
+
+def require_free(folder: Path) -> None:
+    require_ours(folder, MARKER, _ARRAYS)
+
+
+def write(folder: Path, fields: Mapping[str, Any]) -> None:
+    require_free(folder)
+    data, existed, numbers = folder / f"arrays-{secrets.token_hex(4)}", folder.exists(), itertools.count()
+    small: dict[str, np.ndarray] = {}
+
+    def stored(value: Any) -> Any:
+        if isinstance(value, Index):
+            number = next(numbers)
+            with replacing(data / f"index{number}.npy") as partial:
+                np.save(partial, value.rows, allow_pickle=False)
+            return {"$index": number}
+        if isinstance(value, np.ndarray):
+            small[str(len(small))] = value
+            return {"$array": len(small) - 1}
+        if isinstance(value, Mapping | Head | PackedModel):
+            return {
+                key: stored(item) for key, item in (value if isinstance(value, Mapping) else value._asdict()).items()
+            }
+        return value.item() if isinstance(value, np.generic) else value
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        try:
+            header = {"format_version": FORMAT_VERSION, "written_by": latent_ood.__version__, "arrays": data.name}
+            description = header | stored(fields)
+            write_arrays(data / "arrays.npz", small)
+            write_json(folder / MARKER, description)
+        except BaseException:
+            shutil.rmtree(data if existed else folder, ignore_errors=True)
+            raise
+        for earlier in set(folder.glob(_ARRAYS)) - {data}:
+            shutil.rmtree(earlier, ignore_errors=True)
+
+
+def read(folder: Path) -> dict[str, Any]:
+    if not (folder / MARKER).is_file():
+        raise InputError(f"{folder} is not a saved detector: it has no {MARKER}")
+    try:
+        description = json.loads((folder / MARKER).read_bytes())
+        if (version := description.pop("format_version")) == FORMAT_VERSION:
+            del description["written_by"]
+            return _restored(description, folder / Path(description.pop("arrays")).name)
+    except (ValueError, KeyError, TypeError, AttributeError, OSError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"the detector {folder} is damaged: {error!r}") from error
+    raise InputError(
+        f"{folder} has format version {version}, and this release reads {FORMAT_VERSION}: upgrade latent_ood"
+    )
+
+
+def _restored(description: dict[str, Any], data: Path) -> dict[str, Any]:
+    def restored(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        if "$index" in value:
+            return Index(np.asarray(np.load(data / f"index{value['$index']:d}.npy", mmap_mode="r")))
+        return small[str(value["$array"])] if "$array" in value else {key: restored(x) for key, x in value.items()}
+
+    with np.load(data / "arrays.npz") as small:
+        fields = restored(description)
+    return fields | {name: kind(**fields[name]) for name, kind in _TUPLES.items() if fields[name] is not None}

@@ -1,0 +1,45 @@
+"""One page of the most outlying inputs, each beside its nearest reference."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from latent_ood.data.images import has_white, read_image, resize
+from latent_ood.data.listing import Listing
+from latent_ood.files import write_text
+from latent_ood.report.templates import render
+
+_SHOWN, _SIDE = 48, 144
+
+
+def _thumbnail(file: Any) -> str:
+    pixels = read_image(file, 3)
+    small = resize(pixels, _SIDE)
+    small = small if has_white(pixels.dtype) and pixels.itemsize == 1 else (small - small.min()) / (np.ptp(small) or 1)
+    Image.fromarray((255 * small).round().astype(np.uint8)).save(encoded := io.BytesIO(), "jpeg", quality=88)
+    return base64.b64encode(encoded.getvalue()).decode()
+
+
+def write_outliers(
+    path: Path,
+    columns: Mapping[str, list[Any]],
+    inputs: Listing | None,
+    references: Listing | None,
+    notes: Sequence[str],
+) -> None:
+    """`columns` are those of scores.csv. Without a listing, that side is shown by name alone."""
+    places = {name: place for place, name in enumerate(references.ids)} if references else {}
+    cards = []
+    for row in np.lexsort((np.negative(columns["score"]), columns["p_value"]))[:_SHOWN].tolist():
+        card = {name: column[row] for name, column in columns.items()}
+        if inputs:
+            card["image"] = _thumbnail(inputs.files[row])
+        if references and card.get("nearest_reference") in places:
+            card["reference_image"] = _thumbnail(references.files[places[card["nearest_reference"]]])
+        cards.append(card)
+    write_text(path, render("outliers.html", title="The most outlying inputs", notes=notes, cards=cards))

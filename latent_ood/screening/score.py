@@ -1,0 +1,94 @@
+"""From a detector and inputs on disk to `scores.csv`, and a page of the most outlying."""
+
+import csv
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from latent_ood.data.listing import Listing
+from latent_ood.detectors import knn
+from latent_ood.detectors.detector import Detector
+from latent_ood.embedding import Embedding, combine
+from latent_ood.errors import InputError
+from latent_ood.files import replacing, spreadsheet_text
+from latent_ood.screening.inputs import TableOptions, embedded, holds_features, listed
+
+_MOST_SAMPLED = 5000
+
+
+@dataclass(frozen=True)
+class Screened:
+    columns: dict[str, list[Any]]  # of scores.csv
+    listing: Listing | None  # if the inputs are images
+    sample: Embedding | None  # evenly spaced inputs, if the detector can estimate their accuracy
+
+
+def score(detector: Detector, source: str, table: TableOptions, fdr: float | None) -> Screened:
+    """Images pass through as a stream, and only their rows of the table are kept."""
+    if fdr is not None:
+        detector.discoveries_among(np.empty(0), fdr)  # refuses now what it would refuse afterwards
+    listing, columns, sample = None, dict[str, list[Any]](), []
+    if holds_features(source):
+        parts: Iterable[Embedding] = [
+            table.read(source, TableOptions(**detector.notes.get("table", {})), labelled=False)
+        ]
+    elif detector.model is None:
+        raise InputError(
+            f"this detector was fitted on features with no model, so it cannot score the images in {source}"
+        )
+    else:
+        from latent_ood.trained.model import TrainedModel
+
+        parts = embedded(TrainedModel.unpacked(detector.model), listing := listed(source), source)
+    for part in parts:
+        found = {"id": part.ids, **detector.decide(part)._asdict()}
+        if detector.gallery:
+            found["nearest_reference"] = detector.gallery["ids"][
+                knn.search(detector.gallery, detector.checked(part))[1]
+            ]
+        if detector.source and (inputs := detector.checked(part)).has_logits:
+            step = 1 + len(listing.ids if listing else part) // _MOST_SAMPLED
+            sample.append(inputs[-len(columns.get("id", ())) % step :: step])
+        for name, values in found.items():
+            if values is not None:
+                columns.setdefault(name, []).extend(values.tolist())
+    if fdr is not None:
+        columns["is_discovery"] = detector.discoveries_among(np.array(columns["p_value"]), fdr).tolist()
+    return Screened(columns, listing, combine(sample, np.concatenate) if sample else None)
+
+
+def write_scores(path: Path, columns: dict[str, list[Any]]) -> None:
+    safe = [(spreadsheet_text(x) if isinstance(x, str) else x for x in column) for column in columns.values()]
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        csv.writer(file).writerow(columns)
+        csv.writer(file).writerows(zip(*safe, strict=True))
+
+
+def summary(detector: Detector, screened: Screened) -> list[str]:
+    columns = screened.columns
+    count, flagged = len(columns["id"]), sum(columns["is_outlier"])
+    promise = f"in-distribution data gives at most {100 * detector.alpha:g}% on average"
+    if detector.threshold_rule != "conformal":
+        promise = "Algorithm 1 promises no false-alarm rate"
+    lines = [f"{flagged} of {count} inputs are outliers ({flagged / max(count, 1):.1%}); {promise}"]
+    if "is_discovery" in columns:
+        lines.append(f"{sum(columns['is_discovery'])} are flagged under false-discovery control")
+    if screened.sample is not None:
+        lines.append(_accuracy(detector.source, screened.sample))
+    return lines
+
+
+def _accuracy(source: dict[str, np.ndarray], sample: Embedding) -> str:
+    from latent_ood.accuracy.estimate import estimate_accuracy
+
+    features = (
+        (sample.features, source["features"]) if min(x.shape[1] for x in (sample.features, source["features"])) else ()
+    )
+    try:
+        value, low, high = estimate_accuracy(sample.need("logits"), source["logits"], source["labels"], *features)
+    except InputError as error:
+        return f"no estimate of accuracy: {error}"
+    return f"estimated accuracy {value:.0%} (90% interval {low:.0%} to {high:.0%}), if every input is of a known class"

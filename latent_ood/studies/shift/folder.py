@@ -1,0 +1,84 @@
+"""The shift study on anyone's photographs: a folder of classes to train on, and other folders to test on."""
+
+from pathlib import PurePath
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from latent_ood.data.images import PhotoPreprocessing, find_levels, read_all, read_image
+from latent_ood.data.labelled import LabelledImages
+from latent_ood.data.listing import Listing, list_images
+from latent_ood.data.photos import class_key, held_out
+from latent_ood.errors import InputError
+from latent_ood.files import spreadsheet_text
+from latent_ood.studies.shift.sets import ImageSet, ShiftData
+
+
+def load_folder(config: ConfigDict) -> ShiftData:
+    root, seed = config.data.root, config.data.seed
+    if not root:
+        raise InputError(
+            "data.root is not set. Give --config.data.root a folder with a subfolder of images for each class"
+        )
+    listing = list_images(root)
+    if listing.labels is None:
+        loose = min(listing.ids, key=lambda name: name.count("/"))
+        raise InputError(f"{loose} in {root} is not inside a class folder")
+    classes = tuple(sorted(set(listing.labels)))
+    numbers = {class_key(name): number for number, name in enumerate(classes)}
+    if len(classes) < 2 or len(numbers) < len(classes):
+        raise InputError(f"training needs two or more classes that differ in more than case and spacing, not {classes}")
+    prepare = PhotoPreprocessing(config.data.size, levels=find_levels(listing.files))
+
+    def read(listing: Listing) -> LabelledImages:
+        images = read_all(lambda file: prepare(read_image(file, 3), file).clip(-1, 1).astype(np.float16), listing.files)
+        return LabelledImages.of(images, listing.labels or [""] * len(images), listing.ids)
+
+    def labels_of(photos: LabelledImages) -> np.ndarray:
+        return np.array([numbers.get(class_key(name), -1) for name in photos.names], np.int32)
+
+    def as_set(name: str, title: str, photos: LabelledImages, prefix: str = "") -> ImageSet:
+        labels = labels_of(photos)
+        return ImageSet(
+            name, title, photos.images, labels if labels.min() >= 0 else None, np.char.add(prefix, photos.ids)
+        )
+
+    photos = read(listing)
+    kept_back = held_out(photos, config.data.test_share, [seed])
+    train, others = photos[~kept_back], photos[kept_back]
+    if scarce := [name for name in classes if (others.names == name).sum() < 2 or name not in train.names]:
+        raise InputError(f"the class {scarce[0]} has too few distinct images to train, validate and test on")
+    in_test = held_out(others, 0.5, [seed, 1])
+    validation, test = as_set("validation", "Validation", others[~in_test]), as_set("test", "Held out", others[in_test])
+
+    tests, taken = [test], {"reference", "validation", "calibration", "test"}
+    for source in config.data.tests:
+        title = name = PurePath(source).name
+        while (name := spreadsheet_text(name)) in taken:
+            name = title = f"{title}_"
+        taken |= {name, f"{name}_unknown"}
+        known = labels_of(photos := read(list_images(source))) >= 0
+        if known.any():
+            tests.append(as_set(name, title, photos[known], f"{source}/"))
+        if not known.all():
+            name, title = (f"{name}_unknown", f"{title}, other classes") if known.any() else (name, title)
+            tests.append(as_set(name, title, photos[~known], f"{source}/"))
+    notes = [
+        f"Classes: {', '.join(classes)}.",
+        f"The images are split into {len(train)} for training, {len(validation.ids)} for validation and {len(test.ids)} "
+        f"held out as a test. The conformal threshold is cross-fitted over the last two in {config.analysis.folds} folds, "
+        "so that no image helps to set its own.",
+    ]
+    return ShiftData(
+        classes=classes,
+        preprocessing=prepare,
+        train=as_set("train", "Training", train),
+        reference=as_set("reference", "Training (reference)", train),
+        validation=validation,
+        calibration={"conformal": as_set("calibration", "Validation and held out", others)},
+        tests=tests,
+        source=validation,
+        to_shift=test,
+        twins=None,
+        notes=notes,
+    )

@@ -1,0 +1,1 @@
+"""A trained network with its preprocessing: a seed of a workdir, published weights, or a saved detector's."""

@@ -1,0 +1,100 @@
+"""Finding a model's weights, and building its network."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from flax import linen as nn
+from ml_collections import ConfigDict
+
+from latent_ood.data.images import PhotoPreprocessing
+from latent_ood.detectors import storage
+from latent_ood.errors import InputError
+from latent_ood.models.pretrained import Pretrained, load_pretrained
+from latent_ood.models.resnet20 import ResNet20
+from latent_ood.models.resnet50 import ResNet50
+from latent_ood.trained.model import PathLike, TrainedModel, stored_preprocessing
+from latent_ood.training import checkpoints
+from latent_ood.workdir import Workdir
+
+# The networks that an open-set study can train, and their heads.
+OPEN_SET_HEADS = {"subspace": "cosine", "softmax": "linear", "enn": "evidential", "dpn": "linear"}
+
+
+def build_network(
+    config: ConfigDict, num_classes: int, name: str = "", pretrained: Pretrained | None = None, dtype: str = "float32"
+) -> nn.Module:
+    model = config.model
+    if config.study == "shift":
+        return ResNet20(num_classes, model.width, model.blocks, dtype, model.head)
+    options = {"head": OPEN_SET_HEADS[name], "dtype": dtype}
+    if pretrained is not None:
+        return pretrained.network(num_classes, frozen_blocks=model.frozen_blocks, **options)
+    return {"resnet20": ResNet20, "resnet50": ResNet50}[model.backbone](num_classes, **options)
+
+
+def _epochs_done(workdir: Workdir, seed: int, network: str) -> int:
+    return max(checkpoints.saved_epochs(workdir.checkpoints(seed, network)), default=0)
+
+
+def require_trained(workdir: Workdir, config: ConfigDict, seed: int, network: str = "") -> None:
+    if (done := _epochs_done(workdir, seed, network)) < config.train.epochs:
+        which = f"{network} seed {seed} of {workdir.path}".lstrip()
+        raise InputError(f"{which} has {done} of {config.train.epochs} epochs: run `train` first")
+
+
+def load_model(
+    source: PathLike, seed: int = 0, network: str | None = None, levels: Sequence[float] | None = None
+) -> TrainedModel:
+    """Loads a seed of a workdir, a saved detector's model, or a ResNet-50 by hub name or from a folder of weights.
+
+    `network` chooses among an open-set study's: subspace (the default), softmax, enn or dpn. `levels` are the black
+    and white of photographs with float or 32-bit pixels. It computes in float32.
+    """
+    path = Path(source)
+    if not path.exists() and len(path.parts) > 1 and path.parent.exists():
+        raise InputError(f"{source} does not exist")  # a mistyped workdir, which the hub need not hear of
+    if (path / storage.MARKER).exists():
+        if (packed := storage.read(path)["model"]) is None:
+            raise InputError(f"the detector {source} was fitted on features, and holds no model")
+        model = TrainedModel.unpacked(packed)
+    elif not path.exists() or path.is_file() or (path / "model.safetensors").exists():
+        weights = load_pretrained(os.fspath(source))
+        classifier = weights.network(len(weights.classes))
+        model = TrainedModel(classifier, weights.variables, weights.classes, PhotoPreprocessing(224), published=True)
+    else:
+        model = load_seed(Workdir(path), seed, network)
+    if levels is None:
+        return model
+    if (
+        not isinstance(model.preprocessing, PhotoPreprocessing)
+        or len(levels) != 2
+        or not 0 < levels[1] - levels[0] < np.inf
+    ):
+        raise InputError(f"levels must be a black below a white, for a model of photographs, not {levels!r}")
+    return replace(model, preprocessing=model.preprocessing._replace(levels=tuple(map(float, levels))))
+
+
+def load_seed(
+    workdir: Workdir, seed: int, network: str | None = None, pretrained: Pretrained | None = None
+) -> TrainedModel:
+    """`pretrained` spares reading the workdir's starting weights again."""
+    config, record = workdir.read()
+    names = list(OPEN_SET_HEADS) if config.study == "open_set" else [""]
+    if network is not None and network not in names:
+        raise InputError(f"{workdir.path} has no network {network!r}")
+    name = network or next((name for name in names if workdir.checkpoints(seed, name).exists()), names[0])
+    require_trained(workdir, config, seed, name)
+    if pretrained is None and config.model.get("weights", "none") != "none":
+        pretrained = Pretrained.open(workdir.pretrained)
+    return TrainedModel(
+        build_network(config, len(record["classes"]), name, pretrained),
+        checkpoints.restore_variables(workdir.checkpoints(seed, name), config.train.epochs),
+        tuple(record["classes"]),
+        stored_preprocessing(record["preprocessing"]),
+        config.model.get("views", 1),
+        pretrained,
+        trained_on=workdir.training_digests(),
+    )

@@ -1,0 +1,189 @@
+"""The classifiers and shifts that the accuracy estimator is designed and fitted on.
+
+Speckle, rotation, occlusion and resolution are held out, as are the images that it is measured on: MSTAR at 15°, and
+the half of UC Merced that the `folder` config keeps back at `data.test_share=0.5`.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from latent_ood import load_model, shifts
+from latent_ood.data import mstar, photos
+from latent_ood.data.images import PhotoPreprocessing, read_all, read_image, resize, stack_images
+from latent_ood.data.labelled import LabelledImages, stratified_split
+from latent_ood.data.listing import list_images
+from latent_ood.data.synthetic import synthetic_chips
+from latent_ood.files import write_arrays
+from latent_ood.models.inference import run_batches
+from latent_ood.models.resnet20 import ResNet20
+from latent_ood.training.augment import augment_chip
+from latent_ood.training.losses import cross_entropy
+from latent_ood.training.seeds import SeedTrainer
+from latent_ood.training.step import Examples, Recipe, balanced_weights, initial_state
+
+Embed = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # inputs to features and logits
+
+
+def _impulses(key: Array, image: Array, share: Array) -> Array:
+    draw = jax.random.uniform(key, (*image.shape[:2], 1))
+    return jnp.where(draw < share / 2, -1, jnp.where(draw > 1 - share / 2, 1, image))
+
+
+def _stripes(key: Array, image: Array, sigma: Array) -> Array:
+    return image + sigma * jax.random.normal(key, (len(image), 1, 1))
+
+
+def _haze(key: Array, image: Array, share: Array) -> Array:
+    return image + share * jax.random.uniform(key, minval=0.5) * (0.6 - image)
+
+
+def _zoom(key: Array, image: Array, factor: Array) -> Array:
+    return shifts.warped(image, jnp.eye(2) / factor)
+
+
+DESIGN_SHIFTS = {kind: shifts.SHIFTS[kind] for kind in ("noise", "blur", "gain", "gamma", "translation")} | {
+    "impulses": shifts.Shift(_impulses, (0.005, 0.02, 0.06, 0.15)),
+    "stripes": shifts.Shift(_stripes, (0.05, 0.12, 0.25, 0.45)),
+    "haze": shifts.Shift(_haze, (0.15, 0.3, 0.5, 0.75)),
+    "zoom": shifts.Shift(_zoom, (1.1, 1.25, 1.5, 2.0)),
+}
+
+
+@cache
+def _images(data: Path, name: str, size: int) -> LabelledImages:
+    if name == "mstar":
+        return mstar.load_image_folders(data / "mstar10/train", size)
+    if name == "synthetic":
+        return synthetic_chips(60, 40, (17,), "cluttered", size, 0)
+    if name == "digits":
+        from sklearn.datasets import load_digits
+
+        digits = load_digits()
+        images = stack_images(resize(image / 8 - 1, size) for image in digits.images)
+        return LabelledImages.of(images, list(map(str, digits.target)), list(map(str, range(len(images)))))
+    listing, prepare = list_images(data / {"ucm": "ucmerced", "coil": "coil100_part"}[name]), PhotoPreprocessing(size)
+    images = read_all(lambda file: prepare(read_image(file, 3), file), listing.files)
+    if name == "coil":
+        return LabelledImages.of(images, [Path(each).name.partition("__")[0] for each in listing.ids], listing.ids)
+    scenes = LabelledImages.of(images, listing.labels, listing.ids)
+    return scenes[~photos.held_out(scenes, 0.5, [0])]
+
+
+def _resnets(
+    images: np.ndarray, labels: np.ndarray, plain: bool = False, noise: float = 0, **network: object
+) -> list[Embed]:
+    model, photo = ResNet20(labels.max() + 1, **{"width": 8, "blocks": 1} | network), images.shape[-1] == 3
+    moves = {"max_shift": 0, "max_contrast": 0} if plain else {"max_shift": 2, "max_contrast": 0.2}
+    augment = partial(augment_chip, **moves, noise_sigma=noise, noise_probability=0.5, symmetries=8 if photo else 1)
+    count = len(labels) // 32 * 32  # one batch shape compiles sooner
+    rows = np.random.RandomState(0).permutation(len(labels))[:count]
+    examples = Examples(images[rows], labels[rows], balanced_weights(labels[rows]))
+    epochs, loss = min(80, 30_000 // count), partial(cross_entropy, smoothing=0 if plain or noise else 0.1)
+    recipe = Recipe(model, augment, epochs, 32, 1e-2, "cosine", 1e-4, loss, 0.9)
+    trainer = SeedTrainer(recipe, examples, 1)
+
+    def trained(seed: int) -> Embed:
+        state = trainer.stack([initial_state(recipe, 100 + seed, examples)])
+        for epoch in range(epochs):
+            state, _ = trainer.train_epoch(state, epoch)
+        variables = trainer.unstack(state)[0].variables
+        return lambda inputs: run_batches(model, variables, inputs)[:2]
+
+    return [trained(seed) for seed in range(2)]
+
+
+def _perceptrons(inputs: np.ndarray, labels: np.ndarray, hidden: tuple[int, ...] = (), l2: float = 1e-4) -> list[Embed]:
+    from sklearn.neural_network import MLPClassifier
+
+    mean = inputs.reshape(len(inputs), -1).mean(0)
+
+    def trained(seed: int) -> Embed:
+        with warnings.catch_warnings(action="ignore"):  # that 40 epochs did not converge
+            model = MLPClassifier(hidden, alpha=l2, batch_size=64, max_iter=40, random_state=seed)
+            model.fit(inputs.reshape(len(inputs), -1) - mean, labels)
+
+        def embed(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            x = rows.reshape(len(rows), -1) - mean
+            for weights, bias in zip(model.coefs_[:-1], model.intercepts_, strict=False):
+                x = np.maximum(x @ weights + bias, 0)
+            logits = x @ model.coefs_[-1] + model.intercepts_[-1]
+            return x if hidden else x + mean, logits if logits.shape[1] > 1 else np.hstack([0 * logits, logits])
+
+        return embed
+
+    return [trained(seed) for seed in range(3)]
+
+
+# By dataset, size and whether ImageNet's ResNet-50 comes first: each classifier's number of classes and its trainer.
+CLASSIFIERS = {
+    ("digits", 16, False): [
+        (10, partial(_perceptrons, hidden=(128, 64))),
+        (2, partial(_perceptrons, hidden=(32,))),
+        (5, partial(_perceptrons, hidden=(256,), l2=0.1)),
+        (10, partial(_resnets, plain=True)),
+    ],
+    ("mstar", 32, False): [
+        (10, partial(_perceptrons, hidden=(128, 64))),
+        (10, _resnets),
+        (10, partial(_resnets, noise=0.6)),
+        (7, partial(_resnets, head="cosine")),
+        (3, partial(_resnets, plain=True)),
+    ],
+    ("ucm", 32, False): [(21, _resnets), (12, partial(_resnets, plain=True)), (7, partial(_resnets, noise=0.2))],
+    ("ucm", 64, True): [
+        (21, partial(_perceptrons, l2=0.1)),
+        (21, partial(_perceptrons, hidden=(128,))),
+        (8, _perceptrons),
+        (4, partial(_perceptrons, hidden=(64,))),
+    ],
+    ("mstar", 48, False): [(10, partial(_resnets, plain=True)), (10, partial(_resnets, noise=0.15))],
+    ("coil", 24, False): [(17, partial(_perceptrons, hidden=(64,))), (17, _resnets)],
+    ("synthetic", 24, False): [(60, partial(_perceptrons, hidden=(256, 128))), (30, _resnets)],
+}
+
+
+def _sets(images: LabelledImages, pretrained: bool) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Inputs by set, and the class names of "train", "source" and "target"."""
+    parts = stratified_split(images, (0.42, 0.2, 0.38), np.random.RandomState(0))
+    train, source, target = (part.images for part in parts)
+    sets = {"train": train, "source": source, "none_0": target} | {
+        f"{kind}_{level}": shifts.changed(shift.change, target, strength)
+        for kind, shift in DESIGN_SHIFTS.items()
+        for level, strength in enumerate(shift.strengths, 1)
+    }
+    if pretrained:
+        model = load_model("microsoft/resnet-50")
+        sets = {name: run_batches(model.network, model.variables, x).features for name, x in sets.items()}
+    return sets, {name: part.names for name, part in zip(("train", "source", "target"), parts, strict=True)}
+
+
+def build(data: Path, folder: Path) -> Iterator[Path]:
+    """A file for each classifier: every set's `features` of the first seed, `logits` of all seeds, and `labels`."""
+    for (name, size, pretrained), classifiers in CLASSIFIERS.items():
+        made = cache(lambda name=name, size=size, pretrained=pretrained: _sets(_images(data, name, size), pretrained))
+        for number, (count, trainer) in enumerate(classifiers):
+            file = folder / f"{name}{size}_{number}.npz"
+            if not file.exists():
+                (sets, names), arrays = made(), {}
+                classes = np.sort(np.random.RandomState(number).permutation(np.unique(names["train"]))[:count])
+                for part, inputs in sets.items():
+                    rows = np.isin(own := names.get(part, names["target"]), classes)
+                    labels = np.searchsorted(classes, own[rows]).astype(np.int32)
+                    if part == "train":
+                        seeds = trainer(inputs[rows], labels)
+                        continue
+                    features, logits = zip(*(embed(inputs[rows]) for embed in seeds), strict=True)
+                    arrays |= {
+                        f"{part}/features": features[0],
+                        f"{part}/logits": np.stack(logits),
+                        f"{part}/labels": labels,
+                    }
+                write_arrays(file, arrays)
+            yield file

@@ -1,0 +1,96 @@
+"""Each detector as its paper defines it, in float64 and with no care for speed. None imports the project."""
+
+import numpy as np
+from scipy import linalg, special
+from scipy.spatial.distance import cdist
+from sklearn.covariance import ledoit_wolf
+from sklearn.preprocessing import normalize as unit
+
+
+def knn(fit, new, k=1):
+    return np.sort(cdist(unit(new.features), unit(fit.features)))[:, k - 1]
+
+
+def layered_knn(fit, new):
+    product = 1
+    for name, power in (("features", 1 / 3), ("frozen_stage3", 2 / 3)):
+        rows, others = (unit(each.matrices()[name]) for each in (fit, new))
+        residuals = _residuals(rows, fit.labels)
+        covariance = residuals.T @ residuals
+        whiten = linalg.fractional_matrix_power(
+            covariance + covariance.diagonal().mean() * np.eye(len(covariance)), -0.5
+        )
+        product *= cdist(*(unit((x - rows.mean(0)) @ whiten) for x in (others, rows))).min(1) ** power
+    return product
+
+
+def subspace(fit, new):
+    directions = [np.linalg.svd(fit.features[fit.labels == label])[2][0] for label in set(fit.labels)]
+    return np.arccos(np.abs(unit(new.features) @ np.transpose(directions))).min(1)
+
+
+def _residuals(rows, labels):
+    return np.array([row - rows[labels == label].mean(0) for row, label in zip(rows, labels, strict=True)])
+
+
+def mahalanobis(fit, new, normalize=False, relative=False):
+    rows, others = (unit(each.features) if normalize else each.features for each in (fit, new))
+    residuals = _residuals(rows, fit.labels)
+    covariance = ledoit_wolf(residuals, assume_centered=True)[0]
+    means = [rows[fit.labels == label].mean(0) for label in set(fit.labels)]
+    nearest = cdist(others, means, "mahalanobis", VI=np.linalg.inv(covariance)).min(1) ** 2
+    background = np.linalg.inv(covariance + np.cov((rows - residuals).T, bias=True))
+    return nearest - relative * cdist(others, [rows.mean(0)], "mahalanobis", VI=background)[:, 0] ** 2
+
+
+def vim(fit, new):
+    weights, bias = fit.head
+    origin = -np.linalg.pinv(weights.T) @ bias
+    principal = np.linalg.svd(fit.features - origin)[2][: min(fit.features.shape) // 2]
+    own, others = (
+        np.linalg.norm((x - origin) - (x - origin) @ principal.T @ principal, axis=1)
+        for x in (fit.features, new.features)
+    )
+    return fit.logits.max(1).mean() / own.mean() * others + energy(fit, new)
+
+
+def nnguide(fit, new, k=10):
+    similarities = unit(new.features) @ (unit(fit.features) * -energy(fit, fit)[:, None]).T
+    return np.sort(similarities)[:, -k:].mean(1) * energy(fit, new)
+
+
+def fdbd(fit, new):
+    def boundaries(logits):
+        top, weights = logits.argmax(), fit.head[0].T
+        others = set(range(len(logits))) - {top}
+        return np.mean([(logits[top] - logits[c]) / np.linalg.norm(weights[top] - weights[c]) for c in others])
+
+    return -np.array(list(map(boundaries, new.logits))) / np.linalg.norm(new.features - fit.features.mean(0), axis=1)
+
+
+def msp(fit, new):
+    return -special.logit(special.softmax(new.logits, 1).max(1))
+
+
+def max_logit(fit, new):
+    return -new.logits.max(1)
+
+
+def energy(fit, new, temperature=1):
+    return -temperature * np.log(np.exp(new.logits / temperature).sum(1))
+
+
+def gen(fit, new, gamma=0.1, top=100):
+    p = np.sort(special.softmax(new.logits, 1))[:, -top:]
+    return (p**gamma * (1 - p) ** gamma).sum(1)
+
+
+def react(fit, new, quantile=0.9):
+    clipped = np.minimum(new.features, np.quantile(fit.features, quantile, method="lower"))
+    return -special.logsumexp(clipped @ fit.head[0] + fit.head[1], 1)
+
+
+def scale(fit, new, quantile=0.85):
+    rows = new.features
+    ratio = rows.sum(1) / np.sort(rows)[:, round(quantile * rows.shape[1]) :].sum(1)
+    return -special.logsumexp(rows * np.exp(ratio)[:, None] @ fit.head[0] + fit.head[1], 1)
