@@ -1,27 +1,31 @@
 """The one door to `jax.distributed`. Processes share a file system, and each trains seeds of its own."""
 
+import itertools
 import os
+import signal
+import sys
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from latent_ood.errors import InputError
 
-_FOREVER_MS = 365 * 24 * 3600 * 1000  # JAX's heartbeat ends the wait if a process is lost
 _SUCCESS = "."
 
 
 class Cluster(NamedTuple):
-    index_here: int = 0
+    rank: int = 0
     size: int = 1
     client: Any = None
 
     @property
     def leads(self) -> bool:
-        return self.index_here == 0
+        return self.rank == 0
 
     def share(self, count: int) -> range:
-        return range(self.index_here, count, self.size)
+        return range(self.rank, count, self.size)
 
     @contextmanager
     def together(self, stage: str) -> Iterator[None]:
@@ -31,26 +35,49 @@ class Cluster(NamedTuple):
             return
         try:
             yield
-        except (InputError, OSError, KeyboardInterrupt) as error:
-            self.client.key_value_set(f"latent_ood/failed/{self.index_here}", _SUCCESS)
-            self._meet(stage, str(error) or "interrupted")
+        except BaseException as error:
+            self.client.key_value_set(f"latent_ood/failed/{self.rank}", _SUCCESS)
+            self._meet(stage, (str(error) or type(error).__name__).encode(errors="replace").decode())
             raise
-        if failures := [(index, text) for index, text in enumerate(self._meet(stage, _SUCCESS)) if text != _SUCCESS]:
+        if failures := [(rank, text) for rank, text in enumerate(self._meet(stage, _SUCCESS)) if text != _SUCCESS]:
             raise InputError("process {} stopped: {}".format(*failures[0]))
 
     def others_failed(self) -> bool:
-        return self.client is not None and bool(self.client.key_value_dir_get("latent_ood/failed"))
+        return self.client is not None and bool(self._values("failed"))
+
+    def _values(self, folder: str) -> dict[int, str]:
+        return {
+            int(key.rpartition("/")[2]): text for key, text in self.client.key_value_dir_get(f"latent_ood/{folder}")
+        }
 
     def _meet(self, stage: str, outcome: str) -> list[str]:
-        self.client.key_value_set(f"latent_ood/{stage}/{self.index_here}", outcome)
-        return [self.client.blocking_key_value_get(f"latent_ood/{stage}/{i}", _FOREVER_MS) for i in range(self.size)]
+        self.client.key_value_set(f"latent_ood/{stage}/{self.rank}", outcome)
+        while len(outcomes := self._values(stage)) < self.size:  # a blocking call would not hear Ctrl-C
+            time.sleep(0.2)
+        return [outcomes[rank] for rank in range(self.size)]
+
+    def watch(self, patience: float, leaving: threading.Event) -> None:
+        """Ends this process with one line when another falls silent, before JAX ends it with a stack dump."""
+        heard = dict.fromkeys(range(self.size), ("", time.monotonic()))
+        for beat in itertools.count():
+            self.client.key_value_set(f"latent_ood/beat/{self.rank}", str(beat), allow_overwrite=True)
+            heard |= {rank: (x, time.monotonic()) for rank, x in self._values("beat").items() if x != heard[rank][0]}
+            if lost := [rank for rank, (_, when) in heard.items() if heard[self.rank][1] - when > patience]:
+                print(
+                    f"\nerror: process {lost[0]} was lost; run the same command to go on", file=sys.stderr, flush=True
+                )
+                os._exit(2)
+            if leaving.wait(patience / 10):
+                return
 
 
-def join(coordinator: str | None, size: int | None, index: int | None, timeout: int) -> Cluster:
+@contextmanager
+def joined(coordinator: str | None, size: int | None, index: int | None, timeout: int) -> Iterator[Cluster]:
     """Under `srun` or `mpirun`, JAX finds whatever is not given. Otherwise, with no coordinator, this runs alone."""
     launched = max(int(os.environ.get(name, 1)) for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")) > 1
     if not launched and (coordinator, size, index) == (None, None, None):
-        return Cluster()
+        yield Cluster()
+        return
     if not launched and (coordinator is None or size is None or index is None or not 0 <= index < size):
         raise InputError("without srun or mpirun, give --coordinator, --num-processes and a --process-id below that")
     import jax
@@ -66,8 +93,17 @@ def join(coordinator: str | None, size: int | None, index: int | None, timeout: 
             cluster_detection_method=None if launched else "deactivate",
             coordinator_bind_address=coordinator if local else None,
             initialization_timeout=max(5 * timeout, 60),
-            heartbeat_timeout_seconds=timeout,
+            heartbeat_timeout_seconds=3 * timeout,
         )
     except (ValueError, RuntimeError) as error:
         raise InputError(f"cannot join the other processes: {error}") from error
-    return Cluster(jax.process_index(), jax.process_count(), global_state.client)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # JAX has set a handler that only takes note of it
+    cluster, leaving = Cluster(jax.process_index(), jax.process_count(), global_state.client), threading.Event()
+    watcher = threading.Thread(target=cluster.watch, args=(timeout, leaving), daemon=True)
+    watcher.start()
+    try:
+        yield cluster
+    finally:
+        leaving.set()
+        watcher.join()
+        jax.distributed.shutdown()

@@ -23,11 +23,11 @@ def main() -> None:
     config, workdir = finalize(load_config(args.config), overrides), Workdir(args.workdir)
     workdir.check(config)
 
-    processes = cluster.join(args.coordinator, args.num_processes, args.process_id, args.heartbeat)
-    from latent_ood.studies.run import train
+    with cluster.joined(args.coordinator, args.num_processes, args.process_id, args.heartbeat) as processes:
+        from latent_ood.studies.run import train
 
-    if report := train(config, workdir, processes):
-        print(f"report: {report}")
+        if report := train(config, workdir, processes):
+            print(f"report: {report}")
 
 
 if __name__ == "__main__":

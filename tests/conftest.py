@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from forking import Forked
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -21,20 +22,27 @@ def shared_data():
 
 
 @pytest.fixture(scope="session")
-def compilation_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
+def environment(tmp_path_factory):
+    """For a command. The compilation cache is shared by pytest's workers, and is new in each run."""
+    base = tmp_path_factory.getbasetemp()
+    cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    return os.environ | {"XDG_CACHE_HOME": str(cache)}
 
 
 @pytest.fixture(scope="session")
-def command(compilation_cache):
-    """Runs `python -m latent_ood.NAME` as a user would."""
+def command(environment):
+    """Runs `python -m latent_ood.NAME` in a process of its own: a forked one, or with `fresh` as a user would."""
 
-    def run(name, *args, expect=0, wait=True, **env):
-        words = [sys.executable, "-m", f"latent_ood.{name}", *map(str, args)]
-        env = os.environ | {"XDG_CACHE_HOME": str(compilation_cache), "PYTHONPATH": str(ROOT)} | env
-        if not wait:
-            return subprocess.Popen(words, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        result = subprocess.run(words, env=env, capture_output=True, encoding="utf-8", timeout=500)
+    def run(name, *args, expect=0, wait=True, fresh=False, **env):
+        if fresh:
+            words = [sys.executable, "-m", f"latent_ood.{name}", *map(str, args)]
+            result = subprocess.run(words, env=environment | env, capture_output=True, encoding="utf-8", timeout=500)
+        else:
+            running = Forked(name, args, environment | env)
+            if not wait:
+                return running
+            result = running.result()
         assert result.returncode == expect, result.stderr[-3000:]
         return result
 

@@ -11,6 +11,7 @@ from latent_ood.data.images import read_grey
 from latent_ood.data.labelled import balanced_copies, stratified_split
 from latent_ood.data.sar import ChipPreprocessing, match_clutter, rayleigh_noise, vehicle_labels
 from latent_ood.data.synthetic import magnitude_chip, synthetic_chips
+from latent_ood.errors import InputError
 
 MAGNITUDE = np.random.default_rng(0).rayleigh(size=(20, 24))
 
@@ -76,6 +77,28 @@ def test_damaged_phoenix(tmp_path, damage, message):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(ValueError, match=message):
         mstar.load_phoenix(tmp_path, 16, ["2s1"], (0, 90))
+
+
+def test_fuzzed_phoenix_files_are_read_or_refused_by_name(tmp_path):
+    path, rng, outcomes = write_phoenix(tmp_path / "HB1.000", MAGNITUDE), np.random.default_rng(0), []
+    sound, tokens = (
+        path.read_bytes(),
+        [b"", b"0", b"-", b"=", b"\n", b"nan", b"1e999", b"9" * 30, b"9" * 5000, b"\xff\0"],
+    )
+    for _ in range(1500):
+        raw = bytearray(sound[: rng.choice([len(sound), rng.integers(len(sound))], p=[0.9, 0.1])])
+        for place in rng.integers(300, size=rng.integers(1, 4)):
+            raw[place : place + rng.integers(4)] = (
+                tokens[rng.integers(len(tokens))] if rng.random() < 0.7 else rng.bytes(2)
+            )
+        path.write_bytes(raw)
+        try:
+            header = phoenix.read_header(path)
+            outcomes.append(header and bool(np.isfinite(phoenix.read_magnitude(path, header)).all()))
+        except InputError as error:
+            assert str(path) in str(error)
+            outcomes.append("refused")
+    assert set(outcomes) == {None, True, "refused"}
 
 
 def test_image_folders_ignore_clutter_and_name_a_bad_file(tmp_path):

@@ -8,7 +8,13 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from latent_ood.data import downloads
 from latent_ood.data.downloads import SOURCES, Archive, Repository, download
+
+
+class Handler(SimpleHTTPRequestHandler):
+    def copyfile(self, source, target):
+        target.write(source.read(50 if self.path.endswith("?cut") else -1))
 
 
 @pytest.fixture
@@ -17,8 +23,10 @@ def server(tmp_path):
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         archive.writestr("coil-100/obj1__0.png", "pixels")
+        archive.writestr("../../../escaped", "")
+        archive.writestr(f"{tmp_path}/escaped", "")
     (tmp_path / "coil.zip").write_bytes(content.getvalue())
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as httpd:
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as httpd:
         threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
         yield Archive(f"http://127.0.0.1:{httpd.server_port}/coil.zip", hashlib.sha256(content.getvalue()).hexdigest())
         httpd.shutdown()
@@ -28,15 +36,23 @@ def test_downloads_unpacks_and_never_overwrites(server, tmp_path, monkeypatch):
     monkeypatch.setitem(SOURCES, "coil100", server)
     download("coil100", tmp_path / "data/coil")
     assert (tmp_path / "data/coil/coil-100/obj1__0.png").read_text() == "pixels"
+    assert all(path.is_relative_to(tmp_path / "data/coil") for path in tmp_path.rglob("escaped"))
     with pytest.raises(ValueError, match="already exists"):
         download("coil100", tmp_path / "data/coil")
 
 
-@pytest.mark.parametrize(("suffix", "message"), [("", "SHA-256"), (".missing", "404")])
+@pytest.mark.parametrize(("suffix", "message"), [("", "SHA-256"), (".missing", "404"), ("?cut", "cannot download")])
 def test_a_bad_download_leaves_nothing(server, tmp_path, command, suffix, message):
     result = command("download", "coil100", f"--out={tmp_path}/data/coil", f"--url={server.url}{suffix}", expect=2)
     assert message in result.stderr.splitlines()[-1]
     assert list((tmp_path / "data").iterdir()) == []
+
+
+def test_an_archive_that_expands_too_far_is_refused(server, tmp_path, monkeypatch):
+    monkeypatch.setitem(SOURCES, "coil100", server)
+    monkeypatch.setattr(downloads, "MOST_UNPACKED_BYTES", 5)
+    with pytest.raises(ValueError, match="limit of 5 bytes"):
+        download("coil100", tmp_path / "data/coil")
 
 
 def test_fetches_the_pinned_commits_folder_from_a_repository(tmp_path, monkeypatch):

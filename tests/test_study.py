@@ -89,7 +89,9 @@ def test_sample_report_is_self_contained_and_shows_the_paper(sample_run):
 @pytest.fixture(scope="module")
 def demo_run(tmp_path_factory, command):
     workdir = tmp_path_factory.mktemp("demo")
-    command("train", "--config=demo", f"--workdir={workdir}")
+    cache = tmp_path_factory.mktemp("cache")
+    command("train", "--config=demo", f"--workdir={workdir}", fresh=True, XDG_CACHE_HOME=str(cache))
+    assert any(cache.glob("latent_ood/xla/*"))
     return workdir
 
 

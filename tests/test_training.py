@@ -9,8 +9,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from latent_ood.models.resnet20 import ResNet20
 from latent_ood.training import checkpoints
-from latent_ood.training.augment import clipped_noise, random_contrast, random_shift
+from latent_ood.training.augment import clipped_noise, random_contrast, random_shift, random_symmetry
 from latent_ood.training.loop import train_seeds
+from latent_ood.training.losses import forward_dpn
 from latent_ood.training.seeds import SeedTrainer
 from latent_ood.training.step import Examples, Recipe, balanced_weights, batch_loss, initial_state
 
@@ -48,6 +49,27 @@ def test_seeds_sharing_a_device_agree_within_rounding(four_seeds, tmp_path):
     shared = trained(tmp_path, range(5), seeds_per_device=2)
     for seed, alone in four_seeds[1].items():
         np.testing.assert_allclose(flat(shared[seed]), flat(alone), atol=2e-4)
+
+
+def test_examples_streamed_from_the_host_give_the_same_weights():
+    recipe = replace(RECIPE, loss=forward_dpn)
+    examples, results = EXAMPLES._replace(outliers=-IMAGES[:5]), []
+    for stream in ("never", "always"):
+        trainer = SeedTrainer(recipe, examples, 2, stream)
+        state = trainer.stack([initial_state(recipe, seed, examples) for seed in range(2)])
+        for epoch in (1, 2):
+            state, _ = trainer.train_epoch(state, epoch)
+        results.append(flat(trainer.unstack(state)))
+    np.testing.assert_allclose(*results, atol=1e-6)
+
+
+def test_symmetries_are_the_squares_own():
+    image, keys = np.arange(4.0).reshape(2, 2, 1), jax.random.split(jax.random.key(0), 100)
+    for count in (1, 2, 4, 8):
+        drawn = np.unique(
+            jax.vmap(lambda key, count=count: random_symmetry(key, image, count))(keys).reshape(-1, 4), axis=0
+        )
+        assert len(drawn) == count and (drawn[:, 0] + drawn[:, 3] == 3).all()
 
 
 def test_resumes_exactly_and_logs_each_epoch_once(four_seeds):

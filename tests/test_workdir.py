@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import time
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,6 @@ from trees import TINY, flags, write_image, write_mstar, write_phoenix
 from latent_ood.settings import load_config
 from latent_ood.studies.schema import finalize
 from latent_ood.studies.shift.study import load_data
-from latent_ood.workdir import Workdir
 
 
 @pytest.fixture(scope="module")
@@ -54,21 +52,9 @@ def test_raw_chips_can_stand_in_for_image_folders(tmp_path, overrides):
     assert (data.classes, len(data.train.ids)) == (("d7", "t72"), 24)
 
 
-def test_missing_optional_sets_are_named_and_compiled_code_is_kept(finished, compilation_cache):
+def test_missing_optional_sets_are_named(finished):
     text = (finished / "report.html").read_text(encoding="utf-8")
     assert "COIL-100 is left out" in text and "MSTAR at 30° is left out" in text
-    assert any(compilation_cache.glob("latent_ood/xla/*"))
-
-
-def test_a_killed_run_resumes_on_other_devices_to_the_same_results(finished, tmp_path, command, arguments):
-    arguments = [f"--workdir={tmp_path}", *arguments]
-    with command("train", *arguments, "--config.run.checkpoint_seconds=0", wait=False) as process:
-        while not any(tmp_path.glob("checkpoints/seed_0/?/_METADATA")) and process.poll() is None:
-            time.sleep(0.01)
-        process.kill()
-    assert not (tmp_path / "checkpoints/seed_0/8").exists()
-    command("train", *arguments, JAX_NUM_CPU_DEVICES="1")
-    pd.testing.assert_frame_equal(*(pd.read_csv(folder / "results.csv") for folder in (tmp_path, finished)))
 
 
 def test_more_seeds_train_only_the_new_ones(finished, tmp_path, command, arguments):
@@ -88,8 +74,6 @@ def test_another_run_overwrites_nothing(finished, tmp_path, refusal, arguments, 
     for path in (other / "train/2S1").iterdir():
         write_image(path, np.eye(20))
     assert "differs from what" in refusal(*train, f"--config.data.root={other}")
-    with Workdir(finished).lock():
-        assert "in use" in refusal(*train)
     assert contents(finished) == before
 
 

@@ -13,8 +13,8 @@ from latent_ood.accuracy.batch import Batch, fit_temperature, softmax
 from latent_ood.kernels.knn import Index
 from latent_ood.kernels.rows import squared_norms, unit_rows
 
-_MOST_VALUES = 2**21  # rows times classes; beyond it a sample of the rows is as good
-_MOST_ROWS = 10_000
+_MOST_VALUES = 2**22  # rows times classes; beyond it a sample of the rows is as good
+_MOST_ROWS = 4000
 _DEPTH = 64  # principal directions
 _NEIGHBORS = 5
 
@@ -41,17 +41,18 @@ def gather(batch: Batch) -> Evidence:
     predictions, source_predictions = logits.argmax(1), source_logits.argmax(1)
     source_shares = _smoothed(batch._replace(known_shares=None).shares)
     shares = _smoothed(batch.shares)
-    temperature = fit_temperature(source_logits, labels)
-    scaled, source_scaled = (_centered(x) / np.float32(temperature) for x in (logits, source_logits))
+    scaled, source_scaled = _calibrated(logits, source_logits, labels)
     space = _space(*((scaled, source_scaled) if batch.features is None else batch[3:5]), labels, classes)
     own, near = _neighbors(space.target, None)
 
     probabilities, source_correct = softmax(scaled), source_predictions == labels
     source_confidence = softmax(source_scaled).max(1)
     # Undoing the shift: in the logits if the shares are as assumed, then in the latent, with and without that.
-    stretch = np.clip(source_scaled.std(0).mean() / (scaled.std(0).mean() + 1e-9), 0.5, 3)
+    stretch = _stretch(scaled, source_scaled)
     rebalanced = _balanced(stretch * scaled, shares)
     refitted, separation = _refit(space.target, rebalanced, shares)
+    agreement, ensemble = _other_seeds(batch, predictions, shares)
+    teacher = _propagated((refitted + rebalanced + ensemble) / 3, near, shares)
     free, free_shares, moved = _moved_mixture(space, probabilities, source_shares)
     votes = [probabilities, _balanced(np.float32(20) * probabilities, shares), rebalanced, refitted, free]
     votes += [
@@ -59,6 +60,8 @@ def gather(batch: Batch) -> Evidence:
         rebalanced[near].mean(1),
         softmax(stretch * (scaled - scaled.mean(0))),
     ]
+
+    votes += [ensemble, teacher, refitted * probabilities, teacher * free]
 
     distances, nearest = _neighbors(space.target, space.source)
     source_gaps, source_near = _neighbors(space.source, None)
@@ -72,7 +75,11 @@ def gather(batch: Batch) -> Evidence:
         distances[:, 0] > np.quantile(source_gaps[:, 0], 0.95),
         _log(own[:, -1] / (distances[:, -1] + 1e-3)),
         *space.statistics,
-        *_other_seeds(batch, predictions, shares),
+        agreement,
+        teacher.max(1),
+        np.vecdot(refitted, rebalanced),
+        np.vecdot(refitted, ensemble),
+        np.vecdot(refitted, refitted[near].mean(1)),
     ]
     present, members = np.unique(predictions), _one_hot(predictions, classes)
     by_class = [
@@ -124,8 +131,17 @@ def _smoothed(shares: np.ndarray) -> np.ndarray:
     return (0.999 * shares + 0.001 / len(shares)).astype(np.float32)
 
 
-def _centered(logits: np.ndarray) -> np.ndarray:
-    return (logits - logits.mean(1, keepdims=True)).astype(np.float32)
+def _calibrated(logits: np.ndarray, source_logits: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    temperature = fit_temperature(source_logits, labels)
+    return [
+        ((x - x.mean(1, keepdims=True)) / temperature).clip(-1e6, 1e6).astype(np.float32)
+        for x in (logits, source_logits)
+    ]
+
+
+def _stretch(scaled: np.ndarray, source_scaled: np.ndarray) -> np.float32:
+    """The factor that would give the logits the source's spread."""
+    return np.float32(np.clip(source_scaled.std(0).mean() / (scaled.std(0).mean() + 1e-9), 0.5, 3))
 
 
 def _one_hot(labels: np.ndarray, classes: int) -> np.ndarray:
@@ -220,16 +236,23 @@ def _moved_mixture(
     return weights, weights.mean(0), [float(_log(x)) for x in (scale, offset @ offset / size, center @ center / size)]
 
 
-def _other_seeds(batch: Batch, predictions: np.ndarray, shares: np.ndarray) -> list[np.ndarray]:
-    if len(batch.logits) == 1:
-        return [np.zeros(len(predictions))] * 2
-    votes = []
+def _other_seeds(batch: Batch, predictions: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The share of them that agree on each row, and their mean rebalanced probabilities. Zeros if there are none."""
+    agreement, ensemble = np.zeros(len(predictions)), np.zeros(batch.logits.shape[1:], np.float32)
     for seed, logits in enumerate(batch.logits[1:], 1):
         source = batch.source_logits[seed % len(batch.source_logits)]
-        spread = _centered(source).std(0).mean() / (_centered(logits).std(0).mean() + 1e-9)
-        scaled = _centered(logits) * np.float32(np.clip(spread, 0.5, 3) / fit_temperature(source, batch.source_labels))
-        votes.append([logits.argmax(1) == predictions, _balanced(scaled, shares)[np.arange(len(logits)), predictions]])
-    return list(np.mean(votes, 0))
+        scaled, source_scaled = _calibrated(logits, source, batch.source_labels)
+        agreement += logits.argmax(1) == predictions
+        ensemble += _balanced(_stretch(scaled, source_scaled) * scaled, shares)
+    return agreement / max(1, len(batch.logits) - 1), ensemble / max(1, len(batch.logits) - 1)
+
+
+def _propagated(weights: np.ndarray, near: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Soft labels after they have spread among neighbours in the batch."""
+    spread = weights
+    for _ in range(4):
+        spread = 0.3 * weights + 0.7 * spread[near].mean(1)
+    return _balanced(2 * np.log(spread + np.float32(1e-3)), shares)
 
 
 def _class_geometry(space: _Space, members: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:

@@ -37,7 +37,9 @@ def forward(weights: dict[str, Any], statistics: Any, pooled: Callable[[Any], An
     return precision[:, 0], pooled(precision)[:, 0], margins
 
 
-def weigh(stored: dict[str, np.ndarray], evidence: Evidence, widening: float) -> Estimate:
+def weigh(stored: dict[str, np.ndarray], evidence: Evidence) -> tuple[float, float, float]:
+    """The accuracy, and its margins below and above."""
+
     def pooled(rows: np.ndarray) -> np.ndarray:
         return np.broadcast_to(evidence.shares @ rows, rows.shape)
 
@@ -45,8 +47,8 @@ def weigh(stored: dict[str, np.ndarray], evidence: Evidence, widening: float) ->
     _, values, margins = zip(*(forward(weights, evidence.statistics, pooled) for weights in members), strict=True)
     value, doubt = np.mean(values, 0)[0], np.std(values, 0)[0]
     # Where the networks disagree, the batch is unlike those that they were fitted on.
-    below, above = widening * np.hypot(np.mean(margins, 0)[0], 1.645 * doubt)
-    return Estimate(float(value), float(max(0, value - below)), float(min(1, value + above)))
+    below, above = np.hypot(np.mean(margins, 0)[0], 1.645 * doubt)
+    return float(value), float(below), float(above)
 
 
 @functools.cache
@@ -57,4 +59,5 @@ def _stored() -> tuple[dict[str, np.ndarray], float]:
 
 def geometry(batch: Batch) -> Estimate:
     stored, widening = _stored()
-    return weigh(stored, gather(batch), widening)
+    value, below, above = weigh(stored, gather(batch))
+    return Estimate(value, max(0.0, value - widening * below), min(1.0, value + widening * above))

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from latent_ood.errors import InputError
 
+MOST_UNPACKED_BYTES = 2**34
+
 
 class Archive(NamedTuple):
     url: str
@@ -28,6 +30,8 @@ class Archive(NamedTuple):
         except OSError as error:
             raise InputError(f"cannot download {self.url}: {error}") from error
         with zipfile.ZipFile(archive) as opened:
+            if sum(info.file_size for info in opened.infolist()) > MOST_UNPACKED_BYTES:
+                raise InputError(f"{self.url} unpacks to more than the limit of {MOST_UNPACKED_BYTES} bytes")
             opened.extractall(scratch / "unpacked")
         return scratch / "unpacked"
 
@@ -48,6 +52,8 @@ class Repository(NamedTuple):
             ["init", "--quiet"],
             ["remote", "add", "origin", self.url],
             ["sparse-checkout", "set", "--cone", *self.folders],
+            ["config", "http.lowSpeedLimit", "1"],  # with the next, ends a stalled transfer
+            ["config", "http.lowSpeedTime", "120"],
             ["fetch", "--quiet", "--depth=1", "--filter=blob:none", "origin", self.commit],
             ["checkout", "--quiet", self.commit],
         ):

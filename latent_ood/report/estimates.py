@@ -58,6 +58,7 @@ def unfamiliarity_chart(saved: Saved) -> Picture:
             )
             axis.scatter(place, saved.values("accuracy", name).mean(), color=color, marker="_", s=160)
     axis.set(xlabel="Unfamiliarity: kNN's AUROC against held-out data", ylabel="Estimated accuracy", ylim=(0, 1.02))
+    axis.set_xlim(min(0.45, axis.get_xlim()[0]), 1.02)
     if axis.get_legend_handles_labels()[0]:
         figure.legend(loc="outside right center", frameon=False, fontsize=9)
     caption = "Means over seeds, with the 90% interval. A dash marks the true accuracy. Familiar data lies near 0.5."

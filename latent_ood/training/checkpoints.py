@@ -2,11 +2,13 @@
 
 import logging
 import shutil
+import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -78,16 +80,21 @@ def restore_variables(folder: Path, epoch: int) -> dict[str, Any]:
 
 @contextmanager
 def _checkpointer() -> Iterator[Any]:
-    """One that waits for no other process, since each owns its seeds, and whose failures are ours to report."""
+    """One that acts as if its process were alone, and whose failures are ours to report."""
     import orbax.checkpoint as ocp
 
-    own, log = jax.process_index(), logging.getLogger("absl")
-    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
-    handler, level = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), log.level
+    # Each process owns its seeds. Orbax would wait for the others, and write NumPy arrays on process 0 only.
+    alone = mock.patch.multiple(jax, process_index=lambda *_: 0, process_count=lambda *_: 1)
+    log, report = logging.getLogger("absl"), sys.unraisablehook
+    level = log.level
     log.setLevel(logging.CRITICAL)
     try:
-        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+        with alone if jax.process_count() > 1 else nullcontext(), ocp.PyTreeCheckpointer() as checkpointer:
             yield checkpointer
+    except Exception:
+        # The operations that were still under way each print a traceback when they end.
+        sys.unraisablehook = lambda late: None if str(late.exc_value) == "Event loop is closed" else report(late)
+        raise
     finally:
         log.setLevel(level)
 

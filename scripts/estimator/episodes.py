@@ -10,6 +10,15 @@ from latent_ood.accuracy.batch import Batch
 from latent_ood.accuracy.evidence import Evidence, gather
 
 
+class Rows(NamedTuple):
+    logits: np.ndarray  # [seeds, n, classes]
+    features: np.ndarray
+    labels: np.ndarray
+
+    def take(self, chosen: np.ndarray) -> "Rows":
+        return Rows(self.logits[:, chosen], self.features[chosen], self.labels[chosen])
+
+
 class Episode(NamedTuple):
     classifier: str
     kind: str  # of shift
@@ -30,38 +39,83 @@ def _keep_chances(mix: str, classes: int, rng: np.random.Generator) -> np.ndarra
     return rng.permutation(np.geomspace(1, rng.uniform(0.02, 0.3) if mix == "imbalanced" else 1, classes))
 
 
+def _fewer_classes(arrays: dict[str, np.ndarray], name: str, rng: np.random.Generator) -> list[Rows]:
+    """The source, the clean target and the shifted one; half the time, of a classifier cut down to some classes."""
+    count = arrays["source/logits"].shape[2]
+    kept = np.sort(
+        rng.permutation(count)[: count if rng.random() < 0.5 else rng.integers(max(2, count // 3), count + 1)]
+    )
+    parts = [Rows(*(arrays[f"{part}/{field}"] for field in Rows._fields)) for part in ("source", "none_0", name)]
+    parts = [part.take(np.isin(part.labels, kept)) for part in parts]
+    return [Rows(part.logits[..., kept], part.features, np.searchsorted(kept, part.labels)) for part in parts]
+
+
+def _batch(arrays: dict[str, np.ndarray], name: str, mix: str, rng: np.random.Generator) -> tuple[Batch, np.ndarray]:
+    source, clean, target = _fewer_classes(arrays, name, rng)
+    count, classes = target.logits.shape[1:]
+    if rng.random() < 0.12:  # only part of the batch is shifted
+        unshifted = rng.random((count, 1)) < rng.uniform(0.2, 0.9)
+        target = Rows(*(np.where(unshifted, a, b) for a, b in zip(clean[:2], target[:2], strict=True)), target.labels)
+    # Another source each time, or the networks would learn each classifier's luck with its own.
+    lent = rng.random(count) < rng.uniform(0, 0.4)
+    source = Rows(
+        *map(
+            np.concatenate,
+            zip(source.take(rng.random(len(source.labels)) < rng.uniform(0.3, 1)), clean.take(lent), strict=True),
+            (1, 0, 0),
+        )
+    )
+    chances = _keep_chances(mix, classes, rng)[target.labels] * (1 if rng.random() < 0.75 else rng.uniform(0.15, 1))
+    target = target.take(~lent & (rng.random(count) < chances))
+    seeds, shares = rng.choice([1, 2, 3], p=[0.45, 0.25, 0.3]), np.bincount(target.labels, minlength=classes)
+    features = (target.features, source.features) if rng.random() < 0.8 else (None, None)
+    told = shares / max(1, shares.sum()) if rng.random() < 0.15 else None
+    return Batch(target.logits[:seeds], source.logits[:seeds], source.labels, *features, told), target.labels
+
+
+def _latent_shifts(arrays: dict[str, np.ndarray], rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Synthetic shifts of the clean latents themselves, which the logits follow through a least-squares head."""
+    logits, features, labels = (arrays[f"none_0/{field}"] for field in Rows._fields)
+    center = features.mean(0)
+    head = np.linalg.pinv(features - center, 1e-3) @ (logits - logits.mean(1, keepdims=True))
+    spread = features.std(0)
+
+    def attractor() -> np.ndarray:
+        return rng.choice([0, 1, 1, 1.3]) * features[np.isin(labels, rng.choice(labels, rng.integers(1, 3)))].mean(0)
+
+    def noise(limit: float) -> np.ndarray:
+        return rng.uniform(0, limit) * spread * rng.normal(size=features.shape)
+
+    changes = {
+        "contraction": lambda share: share * (attractor() - features) + noise(0.8 * share),
+        "offset": lambda share: (
+            1.5 * share * (attractor() - center + spread * rng.normal(size=len(center))) + noise(share)
+        ),
+        "jitter": lambda share: noise(4 * share) - features * (rng.random(features.shape) < rng.uniform(0, share)),
+    }
+    shifted = {}
+    for kind, change in changes.items():
+        for level in range(4):
+            moved = change(rng.uniform(0.2 + 0.18 * level, 0.38 + 0.18 * level)).astype(np.float32)
+            fields = Rows(logits + moved @ head, features + moved, labels)._asdict()
+            shifted |= {f"{kind}_{level}/{field}": array for field, array in fields.items()}
+    return shifted
+
+
 def draw(file: Path, per_set: int) -> list[Episode]:
     with np.load(file) as stored:
         arrays = dict(stored)
     rng, episodes = np.random.default_rng(list(file.name.encode())), []
     names = [name.partition("/")[0] for name in arrays if name.endswith("/labels") and name != "source/labels"]
-    labels, classes = arrays["none_0/labels"], arrays["none_0/logits"].shape[2]
-    for name in [*names, "none_0", "none_0"] * per_set:
+    latent = [f"{kind}_{level}" for kind in ("contraction", "offset", "jitter") for level in range(4)]
+    for name in [*names, "none_0", "none_0"] * per_set + latent * (2 * per_set // 3):
+        if name == latent[0]:
+            arrays |= _latent_shifts(arrays, rng)
         mix = rng.choice(["balanced", "subset", "imbalanced"], p=[0.5, 0.35, 0.15])
-        chances = _keep_chances(mix, classes, rng)[labels] * (1 if rng.random() < 0.75 else rng.uniform(0.15, 1))
-        rows = np.flatnonzero(rng.random(len(labels)) < chances)
-        source = np.flatnonzero(rng.random(len(arrays["source/labels"])) < rng.choice([1, 1, 1, 0.4]))
-        if min(len(rows), len(source)) < 30:
-            continue
-        logits, features = arrays[f"{name}/logits"], arrays[f"{name}/features"]
-        if rng.random() < 0.12:  # only part of the batch is shifted
-            clean = rng.random(len(labels))[:, None] < rng.uniform(0.2, 0.9)
-            logits, features = (
-                np.where(clean, arrays["none_0/logits"], logits),
-                np.where(clean, arrays["none_0/features"], features),
-            )
-        seeds, with_features, told = rng.choice([1, 2, 3], p=[0.45, 0.25, 0.3]), rng.random() < 0.8, rng.random() < 0.15
-        batch = Batch(
-            logits[:seeds, rows],
-            arrays["source/logits"][:seeds, source],
-            arrays["source/labels"][source],
-            *((features[rows], arrays["source/features"][source]) if with_features else (None, None)),
-            np.bincount(labels[rows], minlength=classes) / len(rows) if told else None,
-        )
-        predictions = batch.logits[0].argmax(1)
-        precisions = np.array([(labels[rows][predictions == c] == c).mean() for c in np.unique(predictions)])
-        kind = name.partition("_")[0]
-        episodes.append(
-            Episode(file.stem, kind, mix, with_features and not told, gather(batch), precisions, cot(batch).value)
-        )
+        batch, labels = _batch(arrays, name, mix, rng)
+        if min(len(labels), len(batch.source_labels)) >= 30:
+            predictions = batch.logits[0].argmax(1)
+            precisions = np.array([(labels[predictions == c] == c).mean() for c in np.unique(predictions)])
+            kind, complete = name.partition("_")[0], batch.features is not None and batch.known_shares is None
+            episodes.append(Episode(file.stem, kind, mix, complete, gather(batch), precisions, cot(batch).value))
     return episodes

@@ -11,6 +11,7 @@ from jax import Array
 
 from latent_ood.accuracy.geometry import forward
 
+_NOISE, _DECAY = 0.05, 0.6
 _ROWS, _EPISODES, _HIDDEN = 1536, 160, 48  # at most, in a step; and the layers' width
 
 
@@ -34,7 +35,7 @@ def _loss(params: dict[str, Array], fixed: dict[str, Array], rows: Array, owners
     def pooled(values: Array) -> Array:
         return jax.ops.segment_sum(shares[:, None] * values, owners, _EPISODES)[owners]
 
-    precision, value, margins = forward(params | fixed, statistics + 0.1 * fixed["deviation"] * noise, pooled)
+    precision, value, margins = forward(params | fixed, statistics + _NOISE * fixed["deviation"] * noise, pooled)
     precision, error = precision.clip(1e-5, 1 - 1e-5), accuracies - value
     entropy = -precisions * jnp.log(precision) - (1 - precisions) * jnp.log(1 - precision)
     beyond = jax.lax.stop_gradient(error)[:, None] * jnp.array([-1, 1]) - margins
@@ -42,7 +43,7 @@ def _loss(params: dict[str, Array], fixed: dict[str, Array], rows: Array, owners
     return shares @ (jnp.abs(error) + 0.3 * entropy + pinball) / shares.sum()
 
 
-def fit(episodes: Sequence[Episode], members: int, steps: int = 3000) -> dict[str, np.ndarray]:
+def fit(episodes: Sequence[Episode], members: int, steps: int = 5000) -> dict[str, np.ndarray]:
     """Every array has a first axis of `members`, each fitted from its own start."""
     table = np.concatenate(
         [
@@ -54,7 +55,7 @@ def fit(episodes: Sequence[Episode], members: int, steps: int = 3000) -> dict[st
     starts, table = np.cumsum(sizes) - sizes, np.vstack([table, 0 * table[:1]])
     mean = np.average(table[:, :-3], 0, table[:, -3])
     fixed = {"mean": mean, "deviation": np.sqrt(np.average(np.square(table[:, :-3] - mean), 0, table[:, -3])) + 1e-3}
-    optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(0, 5e-3, 100, steps), weight_decay=0.1)
+    optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(0, 5e-3, 100, steps), weight_decay=_DECAY)
 
     @jax.jit
     def step(params: dict[str, Array], state: optax.OptState, rows: Array, owners: Array, number: int) -> tuple:

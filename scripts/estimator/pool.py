@@ -62,6 +62,12 @@ def _images(data: Path, name: str, size: int) -> LabelledImages:
         return mstar.load_image_folders(data / "mstar10/train", size)
     if name == "synthetic":
         return synthetic_chips(60, 40, (17,), "cluttered", size, 0)
+    if name == "gaussian":  # more classes where there are more dimensions
+        labels, rng = np.arange(3600) % size**2 // (3 if size < 10 else 1), np.random.default_rng(size)
+        points = rng.normal(0, max(0.8 / size, 0.08), (size**2, size, size, 1))[labels] + rng.normal(
+            0, 0.2, (3600, size, size, 1)
+        )
+        return LabelledImages.of(points.clip(-1, 1).astype(np.float32), list(map(str, labels)), [""] * 3600)
     if name == "digits":
         from sklearn.datasets import load_digits
 
@@ -144,6 +150,9 @@ CLASSIFIERS = {
         (4, partial(_perceptrons, hidden=(64,))),
     ],
     ("mstar", 48, False): [(10, partial(_resnets, plain=True)), (10, partial(_resnets, noise=0.15))],
+    ("gaussian", 6, False): [(12, _perceptrons), (5, _perceptrons)],
+    ("gaussian", 10, False): [(100, _perceptrons), (20, partial(_perceptrons, hidden=(128,)))],
+    ("gaussian", 17, False): [(289, _perceptrons)],
     ("coil", 24, False): [(17, partial(_perceptrons, hidden=(64,))), (17, _resnets)],
     ("synthetic", 24, False): [(60, partial(_perceptrons, hidden=(256, 128))), (30, _resnets)],
 }

@@ -1,0 +1,50 @@
+"""Times this project against its peers, in turns, in one run, and checks that the answers agree.
+
+    pip install ".[benchmark]" && python scripts/benchmark.py --data=DATA --json=benchmark.json
+
+DATA holds `mstar10` and `ucmerced`. Real latents are made from them once, in about half an hour of one core. Without
+it, points and images are synthetic. Each side runs in a process of its own, with every core, while the others wait.
+"""
+
+import argparse
+import importlib
+import json
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import platformdirs
+from benchmarks import harness
+
+GROUPS = ("knn", "detectors", "training", "embedding", "features", "gpu")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"{', '.join(GROUPS)}; by default all but gpu")
+    parser.add_argument("--match", default="", help="only the cases whose name holds this text")
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--cache", type=Path, default=platformdirs.user_cache_path("latent_ood") / "benchmark")
+    parser.add_argument("--rounds", type=int, default=5, help="warm timings of each side; long cases take fewer")
+    parser.add_argument("--small", action="store_true", help="rehearse the gpu group on a CPU")
+    parser.add_argument("--json", type=Path, help="also write the results here, after each case")
+    args = parser.parse_args()
+    if unknown := set(args.groups) - set(GROUPS):
+        parser.error(f"no group {min(unknown)!r}")
+
+    results = {"machine": harness.machine(), "data": "real" if args.data else "synthetic", "cases": []}
+    print(results["machine"], f"{results['data']} data", flush=True)
+    for group in args.groups or GROUPS[:-1]:
+        cases = importlib.import_module(f"benchmarks.{group}").cases(harness.Inputs(args.data, args.cache, args.small))
+        for result in harness.run((case for case in cases if args.match in case.name), args.rounds):
+            results["cases"].append({"group": group} | result)
+            print(harness.described(result, results["machine"]["gflops"]), flush=True)
+            if args.json:
+                args.json.write_text(json.dumps(results, indent=2))
+    if failed := [case["name"] for case in results["cases"] if case["agree"] is False]:
+        sys.exit(f"answers differ, or a side failed: {'; '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

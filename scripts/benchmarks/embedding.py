@@ -1,0 +1,90 @@
+"""From image files to logits, against PyTorch in channels-last layout with the same weights and preprocessing."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from benchmarks import peers, training
+from benchmarks.harness import Case, Inputs, Work
+from PIL import Image
+
+import latent_ood as lo
+from latent_ood import runtime
+from latent_ood.data.listing import image_files
+from latent_ood.data.mstar import preprocessing
+from latent_ood.parallel import usable_cores
+
+_HUB = "timm/resnet50.a1_in1k"
+
+
+def _files(inputs: Inputs, folder: str, shape: tuple[int, ...], count: int) -> list[Path]:
+    if inputs.data:
+        return (found := image_files(inputs.data / folder))[:: len(found) // count][:count]
+    files, rng = (
+        [inputs.cache / "synthetic" / folder / f"{index}.jpg" for index in range(count)],
+        np.random.default_rng(0),
+    )
+    files[0].parent.mkdir(parents=True, exist_ok=True)
+    for file in files:
+        Image.fromarray(rng.integers(256, size=shape, dtype=np.uint8)).save(file)
+    return files
+
+
+def _ours(files: list[Path], variables: dict[str, Any] | None) -> Work:
+    runtime.configure()
+    from latent_ood.models.resnet20 import ResNet20
+    from latent_ood.trained.model import TrainedModel
+
+    model = (
+        TrainedModel(ResNet20(10), variables, tuple("0123456789"), preprocessing(64))
+        if variables
+        else lo.load_model(_HUB)
+    )
+    return lambda: model.embed(files).logits
+
+
+def _pytorch(files: list[Path], variables: dict[str, Any] | None, batch: int) -> Work:
+    runtime.reuse_freed_memory()
+    import timm
+    import torch
+
+    model = peers.torch_resnet20(variables) if variables else timm.create_model(f"hf_hub:{_HUB}", pretrained=True)
+    model, chip = model.eval().to(memory_format=torch.channels_last), preprocessing(64)
+    mean, deviation = 255 * np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+
+    def read(file: Path) -> np.ndarray:
+        if variables:
+            return chip(np.asarray(Image.open(file)), file).astype(np.float32)[..., None]
+        return (np.asarray(Image.open(file).resize((224, 224), Image.Resampling.BILINEAR)) - mean) / deviation
+
+    def work() -> np.ndarray:
+        with ThreadPoolExecutor(usable_cores()) as pool, torch.inference_mode():
+            images = torch.from_numpy(np.stack(list(pool.map(read, files)))).permute(0, 3, 1, 2)
+            return torch.cat([model(part) for part in images.split(batch)]).numpy()
+
+    return work
+
+
+def _logits_agree(answers: dict[str, np.ndarray]) -> tuple[bool, str]:
+    # PyTorch's users resize in 8 bits, and we in floats.
+    gap = max(np.linalg.norm(x - answers["ours"]) / np.linalg.norm(x) for x in answers.values())
+    return gap < 0.02, f"logits within {gap:.0e}"
+
+
+def cases(inputs: Inputs) -> Iterator[Case]:
+    jobs = (
+        (
+            "ResNet-20",
+            _files(inputs, "mstar10/test", (128, 128), 1536),
+            training.initial_variables(),
+            training.FLOPS / 3,
+        ),
+        ("ResNet-50", _files(inputs, "ucmerced", (256, 256, 3), 64), None, 8.2e9),
+    )
+    for name, files, variables, flops in jobs:
+        sides = {f"PyTorch, batch {batch}": partial(_pytorch, files, variables, batch) for batch in (8, 64)}
+        sides = {"ours": partial(_ours, files, variables)} | sides
+        yield Case(f"{name} from files", sides, _logits_agree, flops * len(files), len(files), fresh=True)

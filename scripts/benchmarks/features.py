@@ -1,0 +1,89 @@
+"""Our other features, with no peer, at a size and at ten times it: from Python and from the command line."""
+
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from benchmarks import latents
+from benchmarks.harness import Case, Inputs, Work
+
+import latent_ood as lo
+
+
+def _command(*words: object) -> Work:
+    line = [sys.executable, "-m", f"latent_ood.{words[0]}", *map(str, words[1:])]
+    return lambda: subprocess.run(line, check=True, capture_output=True, cwd=Path(__file__).parents[2]).returncode
+
+
+def _rows(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    arrays = latents.synthetic(count, 0, 256, spread=1.0)
+    return arrays["reference"], arrays["reference"] @ arrays["weights"], arrays["labels"]
+
+
+def _bootstrap(folder: Path, count: int) -> Work:
+    return partial(lo.ood_metrics, *np.random.default_rng(0).normal([[0], [1]], size=(2, count)), resamples=1000)
+
+
+def _divergence(folder: Path, count: int) -> Work:
+    return partial(lo.henze_penrose, *np.split(_rows(2 * count)[0], 2))
+
+
+def _accuracy(folder: Path, count: int) -> Work:
+    (source, features), (source_logits, logits), (labels, _) = (np.split(x, [2000]) for x in _rows(count + 2000))
+    return partial(lo.estimate_accuracy, logits, source_logits, labels, features, source)
+
+
+def _fit(folder: Path, count: int) -> Work:
+    np.save(folder / "reference.npy", _rows(count)[0])
+    return _command("detect", "fit", f"--reference={folder}/reference.npy", f"--out={folder}/detector")
+
+
+def _score(suffix: str, folder: Path, count: int) -> Work:
+    (features, logits, labels), file = _rows(10_000 + count), folder / f"input.{suffix}"
+    lo.fit_detector("knn", features[count:], labels=labels[count:], logits=logits[count:]).save(folder / "detector")
+    if suffix == "npz":
+        np.savez(file, features=features[:count], logits=logits[:count])
+    else:
+        getattr(pd.DataFrame(features[:count]).add_prefix("f"), f"to_{suffix}")(file)
+    return _command("detect", "score", f"--detector={folder}/detector", f"--input={file}", f"--out={folder}/scores.csv")
+
+
+def _checkpoint(folder: Path, count: int) -> Work:
+    from latent_ood.training import checkpoints
+    from latent_ood.training.step import State
+
+    weights = {str(layer): np.random.default_rng(0).random(count // 100, np.float32) for layer in range(100)}
+    state = State(np.array(0), np.array(0), weights, [weights, weights])
+    return lambda: (
+        checkpoints.save(folder / "checkpoints", 1, state),
+        checkpoints.last_good_epoch(folder / "checkpoints"),
+    )
+
+
+def _report(folder: Path, count: int) -> Work:
+    _command("train", "--config=demo", f"--workdir={folder}/demo{count}", f"--config.num_seeds={count}")()
+    return _command("evaluate", f"--workdir={folder}/demo{count}")
+
+
+def cases(inputs: Inputs) -> Iterator[Case]:
+    (folder := inputs.cache.resolve() / "features").mkdir(parents=True, exist_ok=True)
+    for name in ("train", "detect"):
+        yield Case(f"{name} --help", {"ours": partial(_command, name, "--help")})
+    jobs: list[tuple[str, Callable[[Path, int], Work], int]] = [
+        ("detect fit, rows of .npy", _fit, 10_000),
+        ("detect score with an accuracy estimate, rows of .npz", partial(_score, "npz"), 1000),
+        ("detect score, rows of .csv", partial(_score, "csv"), 1000),
+        ("detect score, rows of .parquet", partial(_score, "parquet"), 1000),
+        ("1000 bootstrap resamples, scores a side", _bootstrap, 1000),
+        ("henze_penrose, rows a side", _divergence, 500),
+        ("estimate_accuracy, rows", _accuracy, 10_000),
+        ("writing and verifying a checkpoint, weights", _checkpoint, 276_000),
+        ("evaluate on the demo, seeds", _report, 1),
+    ]
+    for name, prepare, count in jobs:
+        for size in (count, 10 * count):
+            yield Case(f"{name}: {size}", {"ours": partial(prepare, folder, size)})

@@ -1,0 +1,76 @@
+"""The networks as PyTorch and Keras users build them."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+STAGES = (16, 16, 16, 32, 32, 32, 64, 64, 64)
+
+
+def keras_resnet20() -> Any:
+    os.environ.update(KERAS_BACKEND="tensorflow", TF_CPP_MIN_LOG_LEVEL="3")
+    import keras
+    from keras import layers
+
+    def conv(x: Any, channels: int, size: int = 3, stride: int = 1) -> Any:
+        penalty = keras.regularizers.L2(1e-4)
+        x = layers.Conv2D(channels, size, stride, "same", kernel_initializer="he_normal", kernel_regularizer=penalty)(x)
+        return layers.BatchNormalization()(x) if size == 3 else x
+
+    images = keras.Input((64, 64, 1))
+    x = layers.ReLU()(conv(images, 16))
+    for channels in STAGES:
+        stride = channels // x.shape[-1]
+        y = conv(layers.ReLU()(conv(x, channels, stride=stride)), channels)
+        x = layers.ReLU()(y + (x if stride == 1 else conv(x, channels, 1, stride)))
+    model = keras.Model(images, layers.Dense(10)(layers.Flatten()(layers.AveragePooling2D(8)(x))))
+    assert model.count_params() == 276_074
+    return model
+
+
+def torch_resnet20(variables: dict[str, Any]) -> Any:
+    """In channels-last layout, with the weights of our network."""
+    import torch
+    from torch import nn
+
+    def tensor(array: Any) -> Any:
+        return torch.from_numpy(np.array(array))
+
+    def conv(params: dict[str, Any], stats: dict[str, Any] | None, stride: int = 1) -> Any:
+        size, _, inputs, outputs = params["kernel"].shape
+        layer = nn.Conv2d(inputs, outputs, size, stride, size // 2 if stride == 1 else 0)
+        layer.load_state_dict({"weight": tensor(params["kernel"]).permute(3, 2, 0, 1), "bias": tensor(params["bias"])})
+        if stats is None:
+            return layer
+        norm = nn.BatchNorm2d(outputs, 1e-3, 0.01)
+        values = {
+            "weight": params["scale"],
+            "bias": params["offset"],
+            "running_mean": stats["mean"],
+            "running_var": stats["variance"],
+        }
+        norm.load_state_dict({name: tensor(value) for name, value in values.items()}, strict=False)
+        return nn.Sequential(*[nn.ZeroPad2d((0, 1, 0, 1))] * (stride - 1), layer, norm)
+
+    class Block(nn.Module):
+        def __init__(self, params: dict[str, Any], stats: dict[str, Any]) -> None:
+            super().__init__()
+            stride = 1 + ("shortcut" in params)
+            self.first, self.second = (
+                conv(params["conv1"], stats["conv1"], stride),
+                conv(params["conv2"], stats["conv2"]),
+            )
+            self.shortcut = nn.Identity() if stride == 1 else conv(params["shortcut"], None, stride)
+
+        def forward(self, x: Any) -> Any:
+            return self.second(self.first(x).relu_()).add_(self.shortcut(x)).relu_()
+
+    params, stats, head = variables["params"], variables["batch_stats"], nn.Linear(256, 10)
+    kernel = tensor(params["head"]["kernel"]).reshape(4, 64, 10).permute(2, 1, 0).reshape(10, 256)
+    head.load_state_dict({"weight": kernel, "bias": tensor(params["head"]["bias"])})
+    blocks = [Block(params[name], stats[name]) for name in sorted(params) if name.startswith("stage")]
+    model = nn.Sequential(
+        conv(params["stem"], stats["stem"]), nn.ReLU(True), *blocks, nn.AvgPool2d(8), nn.Flatten(), head
+    )
+    return model.to(memory_format=torch.channels_last)

@@ -1,0 +1,125 @@
+"""Training the paper's ResNet-20 (64x64, batch 128, Adam, class weights, L2, noise on the fly) on synthetic images.
+
+Every side keeps freed memory, as our commands do. A peer trains one seed at a time on every core.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from benchmarks import peers
+from benchmarks.harness import Case, Inputs, Work
+
+from latent_ood import runtime
+from latent_ood.parallel import usable_cores
+
+BATCH, SIGMA = 128, 1.2
+FLOPS = 0.98e9  # for one image, forward and backward
+
+
+def examples(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Inputs, labels and weights. The label shows in the brightness, so the loss can fall."""
+    rng = np.random.default_rng(0)
+    labels = rng.integers(10, size=count, dtype=np.int32)
+    images = rng.uniform(-0.1, 0.1, (count, 64, 64, 1)) + (labels[:, None, None, None] - 4.5) / 5
+    return images.astype(np.float32), labels, np.ones(count, np.float32)
+
+
+def initial_variables() -> dict[str, Any]:
+    import jax
+
+    from latent_ood.models.resnet20 import ResNet20
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.device_get(
+            ResNet20(10).lazy_init(jax.random.key(0), jax.ShapeDtypeStruct((1, 64, 64, 1), np.float32))
+        )
+
+
+def ours(count: int, seeds: int, epochs: int = 1, dtype: str = "float32") -> Work:
+    """`seeds` train side by side. Each side's work returns its last epoch's loss."""
+    runtime.configure()
+    from latent_ood.models.resnet20 import ResNet20
+    from latent_ood.training.augment import clipped_noise
+    from latent_ood.training.seeds import SeedTrainer
+    from latent_ood.training.step import Examples, Recipe, initial_state
+
+    recipe = Recipe(ResNet20(10, dtype=dtype), partial(clipped_noise, sigma=SIGMA), 500, BATCH, 1e-3, l2=1e-4)
+    data = Examples(*examples(count))
+    trainer = SeedTrainer(recipe, data, seeds)
+    state = trainer.stack([initial_state(recipe, seed, data) for seed in range(seeds)])
+
+    def work() -> float:
+        nonlocal state
+        for epoch in range(epochs):
+            state, metrics = trainer.train_epoch(state, epoch)
+        return metrics[0]["loss"]
+
+    return work
+
+
+def _keras(count: int, epochs: int) -> Work:
+    runtime.reuse_freed_memory()
+    model = peers.keras_resnet20()
+    import keras
+    import tensorflow as tf
+
+    def add_noise(x: Any, *rest: Any) -> tuple[Any, ...]:
+        return tf.clip_by_value(x + tf.random.normal(tf.shape(x), stddev=SIGMA), -1, 1), *rest
+
+    model.compile(
+        keras.optimizers.Adam(1e-3), keras.losses.SparseCategoricalCrossentropy(from_logits=True), jit_compile=False
+    )
+    data = tf.data.Dataset.from_tensor_slices(examples(count)).shuffle(count).batch(BATCH).map(add_noise).prefetch(2)
+    return lambda: model.fit(data, epochs=epochs, verbose=0, shuffle=False).history["loss"][-1]
+
+
+def pytorch(
+    variables: dict[str, Any], count: int, epochs: int, device: str = "cpu", compile_mode: str | None = None
+) -> Work:
+    runtime.reuse_freed_memory()
+    import torch
+
+    torch.backends.cudnn.benchmark = True
+    model = peers.torch_resnet20(variables).to(device)
+    images, labels, weights = (torch.from_numpy(array).to(device) for array in examples(count))
+    kernels, others = ([p for p in model.parameters() if (p.ndim == 4) == wanted] for wanted in (True, False))
+    optimizer = torch.optim.Adam([{"params": kernels, "weight_decay": 2e-4}, {"params": others}], eps=1e-7, fused=True)
+
+    def batch_loss(rows: Any) -> Any:
+        noisy = (images[rows] + SIGMA * torch.randn_like(images[rows])).clamp(-1, 1).permute(0, 3, 1, 2)
+        with torch.autocast(device, torch.bfloat16, enabled=device != "cpu"):
+            return (
+                weights[rows] * torch.nn.functional.cross_entropy(model(noisy), labels[rows].long(), reduction="none")
+            ).mean()
+
+    step = torch.compile(batch_loss, mode=compile_mode, dynamic=False) if compile_mode else batch_loss
+
+    def work() -> float:
+        for _ in range(epochs):
+            total = 0
+            for rows in torch.randperm(count, device=device).split(BATCH):
+                optimizer.zero_grad()
+                (loss := step(rows)).backward()
+                optimizer.step()
+                total = total + loss.detach() * len(rows) / count
+        return float(total + 1e-4 * sum(kernel.detach().square().sum() for kernel in kernels))
+
+    return work
+
+
+def all_learn(losses: dict[str, float]) -> tuple[bool, str]:
+    """Chance, with the L2 term, is 2.45."""
+    return max(losses.values()) < 2.45, "last loss " + ", ".join(f"{x:.2f} ({name})" for name, x in losses.items())
+
+
+def cases(inputs: Inputs) -> Iterator[Case]:
+    count, seeds = 2 * BATCH, min(usable_cores(), 8)
+    sides = {
+        "ours, a seed a core": partial(ours, count, seeds),
+        "ours, one seed": partial(ours, count, 1, seeds),
+        "Keras": partial(_keras, count, seeds),
+        "PyTorch": partial(pytorch, initial_variables(), count, seeds),
+    }
+    yield Case("ResNet-20 training", sides, all_learn, FLOPS * count * seeds, count * seeds, fresh=True)

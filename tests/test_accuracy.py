@@ -1,0 +1,132 @@
+"""Accuracy without labels, on synthetic latents."""
+
+import numpy as np
+import pytest
+from scipy import optimize, sparse, special
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+
+import latent_ood as lo
+from latent_ood.accuracy.batch import fit_temperature
+
+CLASSES = 8
+MEANS = 0.9 * np.random.default_rng(0).normal(size=(CLASSES, 30))
+
+
+def draw(count, seed, classes=CLASSES, kept=1.0, noise=1.0):
+    """Synthetic latents. Below 1, `kept` draws them all toward class 0, as a shift does in a real network."""
+    labels, rng = np.arange(count) % classes, np.random.default_rng(seed)
+    return np.maximum(
+        kept * (MEANS[labels] + noise * rng.normal(size=(count, 30))) + (1 - kept) * MEANS[0] + 1, 0
+    ), labels
+
+
+MODELS = [LogisticRegression(max_iter=300).fit(*draw(240, seed)) for seed in range(3)]
+SOURCE, SOURCE_LABELS = draw(480, 10)
+
+
+def logits(features):
+    return np.stack([model.decision_function(features) for model in MODELS])
+
+
+def estimated(features, **options):
+    return lo.estimate_accuracy(logits(features), logits(SOURCE), SOURCE_LABELS, features, SOURCE, **options)
+
+
+def probabilities(features):
+    return special.softmax(logits(features)[0] / fit_temperature(logits(SOURCE)[0], SOURCE_LABELS), 1)
+
+
+def test_the_temperature_has_the_most_likelihood_at_any_scale():
+    own = logits(SOURCE)[0]
+    best = optimize.minimize_scalar(lambda t: log_loss(SOURCE_LABELS, special.softmax(own / t, 1)), bounds=(0.1, 9)).x
+    assert fit_temperature(1e4 * own, SOURCE_LABELS) == pytest.approx(1e4 * best, rel=1e-3)
+
+
+def test_the_baselines_match_their_definitions():
+    features, _ = draw(400, 1, kept=0.6)
+    target, source, predictions = probabilities(features), probabilities(SOURCE), logits(features).argmax(2)
+    assert estimated(features, method="confidence") == pytest.approx((target.max(1).mean(), None, None))
+    own, others = ((p * np.log(p)).sum(1) for p in (source, target))
+    threshold = np.quantile(own, (source.argmax(1) != SOURCE_LABELS).mean())
+    assert estimated(features, method="atc").value == pytest.approx((others > threshold).mean(), abs=0.02)
+    assert estimated(features, method="agreement").value == pytest.approx(np.mean(predictions[1:] == predictions[0]))
+    means = np.array([features[predictions[0] == label].mean(0) for label in predictions[0]])
+    expected = np.log(np.square(means - features.mean(0)).sum() / (CLASSES - 1))
+    assert estimated(features, method="dispersion").value == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("kept", [1, 0.5, 0.1])
+@pytest.mark.parametrize("shares", [np.ones(CLASSES), np.arange(CLASSES)])
+def test_cot_matches_a_linear_program(kept, shares):
+    features, _ = draw(200, 1, kept=kept)
+    costs = np.abs(probabilities(features)[:, None] - np.eye(CLASSES)).max(2)
+    margins = sparse.vstack(
+        [sparse.kron(sparse.eye(200), np.ones(CLASSES)), sparse.kron(np.ones(200), sparse.eye(CLASSES))]
+    )
+    cost = optimize.linprog(costs.ravel(), A_eq=margins, b_eq=np.r_[np.full(200, 1 / 200), shares / shares.sum()]).fun
+    assert estimated(features, method="cot", class_shares=shares).value == pytest.approx(1 - cost, abs=0.003)
+
+
+def test_the_default_tells_a_subset_from_a_collapse_and_beats_the_baselines():
+    errors, covered = [], []
+    for classes in (CLASSES, 2):
+        for shift in ({}, {"noise": 2}, {"kept": 0.7}, {"kept": 0.5}, {"kept": 0.3}):
+            features, labels = draw(800, 1, classes, **shift)
+            truth, found = (logits(features)[0].argmax(1) == labels).mean(), estimated(features)
+            others = (estimated(features, method=name).value for name in ("cot", "atc", "confidence", "agreement"))
+            errors.append(np.abs(np.array([found.value, *others]) - truth))
+            covered.append(found.low - 0.02 <= truth <= found.high + 0.02)
+            assert 0 <= found.low < found.value < found.high <= 1
+    ours, *baselines = np.mean(errors, 0)
+    assert ours < min(0.1, 0.6 * min(baselines)) and errors[5][0] < 0.05 < 0.5 < errors[5][1] and sum(covered) >= 8
+
+
+def test_scales_offsets_and_the_order_of_classes_do_not_matter():
+    features, _ = draw(300, 1, kept=0.6)
+    target, source, names = logits(features)[0][:, ::-1], logits(SOURCE)[0][:, ::-1], np.array(list("abcdefgh"))
+    found = lo.estimate_accuracy(
+        50 * target + 7, 50 * source + 7, names[SOURCE_LABELS], 1e6 * features, 1e6 * SOURCE, names[::-1]
+    )
+    plain = lo.estimate_accuracy(target[:, ::-1], source[:, ::-1], SOURCE_LABELS, features, SOURCE)
+    assert found == pytest.approx(plain, abs=0.002)
+
+
+def test_known_shares_narrow_the_interval_of_an_ambiguous_batch():
+    features, _ = draw(400, 1, kept=0.2)
+    arguments = logits(features)[0], logits(SOURCE)[0], SOURCE_LABELS
+    unknown, known = (
+        lo.estimate_accuracy(*arguments, class_shares=x) for x in (None, dict.fromkeys(range(CLASSES), 1))
+    )
+    assert known.high - known.low < unknown.high - unknown.low and known.high < 0.3
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "features", [np.ones((40, 30)), np.zeros((40, 30)), 1e20 * draw(40, 1)[0], draw(40, 1)[0][:, ::-1]]
+)
+def test_degenerate_batches_give_a_fraction(features):
+    assert all(0 <= end <= 1 for end in estimated(features))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"logits": np.ones((5, CLASSES))}, "at least 30 rows"),
+        ({"logits": np.ones((50, 3))}, "3 classes"),
+        ({"logits": np.full((50, CLASSES), np.nan)}, "row 0"),
+        ({"source_labels": SOURCE_LABELS[1:]}, "each of 480"),
+        ({"source_labels": (SOURCE_LABELS + 1) % CLASSES}, "another order"),
+        ({"source_labels": np.array(list("hgfedcba"))[SOURCE_LABELS]}, "give classes"),
+        ({"classes": list("abcdefgh")}, "none of the model's classes"),
+        ({"features": SOURCE}, "both"),
+        ({"features": SOURCE[:9], "source_features": SOURCE}, "rows"),
+        ({"class_shares": [0.5, 0.5]}, "each of 8"),
+        ({"method": "agreement"}, "two seeds"),
+        ({"method": "magic"}, "unknown method"),
+    ],
+)
+def test_bad_arguments(changes, message):
+    arguments = {"logits": logits(SOURCE)[0], "source_logits": logits(SOURCE)[0], "source_labels": SOURCE_LABELS}
+    with pytest.raises(ValueError, match=message):
+        lo.estimate_accuracy(**arguments | changes)

@@ -1,0 +1,51 @@
+"""Workdirs and detectors as earlier releases wrote them. `stored/expected.npz` has what each gave at the time."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import ROOT
+
+import latent_ood as lo
+from latent_ood import workdir
+from latent_ood.detectors import METHODS, storage
+
+STORED = ROOT / "tests/stored"
+EXPECTED = np.load(STORED / "expected.npz")
+
+
+def unpacked(name, folder):
+    shutil.unpack_archive(STORED / f"{name}.zip", folder / name)
+    return folder / name
+
+
+@pytest.mark.parametrize("version", range(1, workdir.FORMAT_VERSION + 1))
+@pytest.mark.parametrize("study", ["shift", "open_set"])
+def test_a_workdirs_model_gives_the_same_logits(tmp_path, study, version):
+    name = f"workdir_{version}_{study}"
+    np.testing.assert_allclose(
+        lo.load_model(unpacked(name, tmp_path)).embed(EXPECTED["images"]).logits, EXPECTED[name], atol=1e-4
+    )
+
+
+def test_a_first_format_workdir_takes_a_new_seed_and_keeps_its_figures(tmp_path, command):
+    folder = unpacked("workdir_1_shift", tmp_path)
+    before, config = pd.read_csv(folder / "results.csv"), (folder / "config.py").rename(tmp_path / "config.py")
+    command("train", f"--config={config}", f"--workdir={folder}", "--config.num_seeds=2")
+    both = before.merge(pd.read_csv(folder / "results.csv"), on=before.columns[:-1].tolist()).query(
+        "metric == 'accuracy'"
+    )
+    assert len(both) == (before.metric == "accuracy").sum() > 0
+    np.testing.assert_allclose(both.value_x, both.value_y, atol=0.02)
+    assert lo.load_model(folder, seed=1).trained_on is not None
+
+
+@pytest.mark.parametrize("version", range(1, storage.FORMAT_VERSION + 1))
+def test_detectors_give_the_same_decisions(tmp_path, version):
+    folders = list(unpacked(f"detectors_{version}", tmp_path).iterdir())
+    record = lo.load_model(tmp_path / f"detectors_{version}/knn").embed(EXPECTED["images"])
+    assert len(folders) >= 13 and {folder.name for folder in folders} <= set(METHODS)
+    for folder in folders:
+        detector, expected = lo.load_detector(folder), EXPECTED[f"detectors_{version}_{folder.name}"]
+        np.testing.assert_allclose([*detector.score(record), detector.threshold], expected, rtol=5e-3, atol=1e-4)
