@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--cache", type=Path, default=platformdirs.user_cache_path("latent_ood") / "pool")
     args = parser.parse_args()
-    fit([each for file in sorted(pool.build(args.data, args.cache)) for each in episodes.draw(file, per_set=14)])
+    fit([each for file in sorted(pool.build(args.data, args.cache)) for each in episodes.draw(file, per_set=12)])
 
 
 if __name__ == "__main__":

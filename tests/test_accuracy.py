@@ -82,6 +82,13 @@ def test_the_default_tells_a_subset_from_a_collapse_and_beats_the_baselines():
     assert ours < min(0.1, 0.6 * min(baselines)) and errors[5][0] < 0.05 < 0.5 < errors[5][1] and sum(covered) >= 8
 
 
+def test_a_large_subset_or_one_of_copies_is_not_taken_for_a_collapse():
+    features, labels = draw(3000, 1, classes=2)
+    truth = (logits(features)[0].argmax(1) == labels).mean()
+    for batch in (features, features[:150].repeat(10, 0)):
+        assert estimated(batch).value == pytest.approx(truth, abs=0.05)
+
+
 def test_scales_offsets_and_the_order_of_classes_do_not_matter():
     features, _ = draw(300, 1, kept=0.6)
     target, source, names = logits(features)[0][:, ::-1], logits(SOURCE)[0][:, ::-1], np.array(list("abcdefgh"))
@@ -98,7 +105,7 @@ def test_known_shares_narrow_the_interval_of_an_ambiguous_batch():
     unknown, known = (
         lo.estimate_accuracy(*arguments, class_shares=x) for x in (None, dict.fromkeys(range(CLASSES), 1))
     )
-    assert known.high - known.low < unknown.high - unknown.low and known.high < 0.3
+    assert known.high - known.low < unknown.high - unknown.low and known.value < 0.25
 
 
 @pytest.mark.filterwarnings("error")

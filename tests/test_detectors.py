@@ -168,6 +168,14 @@ def test_a_square_head_is_oriented_by_the_logits():
     np.testing.assert_allclose(detector.score(features), -(features @ weights).max(1))
 
 
+def test_one_zero_row_in_the_reference_caps_no_score():
+    rng = np.random.default_rng(0)
+    reference = 12 * np.eye(4, 256)[np.arange(600) % 4] + rng.normal(size=(600, 256))
+    reference[0] = 0
+    detector = lo.fit_detector("knn", reference[:400], calibration=reference[400:])
+    assert detector.is_outlier(rng.normal(size=(50, 256))).all()
+
+
 def test_a_dataframes_columns_are_matched_by_name():
     reference, new = (pd.DataFrame(draw(200, seed).features).add_prefix("f") for seed in (1, 2))
     detector = lo.fit_detector("knn", reference)
@@ -205,6 +213,9 @@ def test_the_nearest_reference_is_named_by_its_original_row():
         (lambda x: lo.fit_detector("energy", x), "needs logits or head"),
         (lambda x: lo.fit_detector("msp", x[:100], logits=x[:100], calibration=x[100:]), "calibration: .* logits"),
         (lambda x: lo.fit_detector("vim", x, logits=x), "needs head"),
+        (lambda x: lo.fit_detector("energy", x, logits=x @ HEAD[0] + 3, head=HEAD), "misses the logits"),
+        (lambda x: lo.fit_detector("knn", x[:60].repeat(25, 0)), "copies of a row count once"),
+        (lambda x: lo.fit_detector("knn", x[:100], calibration=x[180:].repeat(10, 0)), "items, not 20"),
         (lambda x: lo.fit_detector("vim", x, head=HEAD, dimension=WIDTH), "below 24"),
         (lambda x: lo.fit_detector("vim", x, head=(HEAD[0][1:], HEAD[1])), "24 wide"),
         (lambda x: lo.fit_detector("react", x, head=HEAD, quantile=90), "below 1"),

@@ -1,18 +1,56 @@
 import re
+import subprocess
+import sys
 
+import numpy as np
+import pandas as pd
 from conftest import ROOT
+from latents import draw
 
+from latent_ood.detectors import METHODS
 from latent_ood.settings import flatten, load_config
 
 
-def test_the_api_examples_run():
+def text(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+def run_python(name):
     namespace = {}
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(encoding="utf-8"), re.DOTALL):
+    for block in re.findall(r"```python\n(.*?)```", text(name), re.DOTALL):
         exec(block, namespace)
+    return namespace
+
+
+def test_the_api_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = run_python("docs/api.md")
     assert namespace["detector"].is_outlier(namespace["queries"]).mean() < 0.1
+    assert run_python("docs/accuracy.md")["estimate"].low < 1
 
 
-def test_every_config_key_is_documented():
-    text = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
+def test_the_readmes_python_and_commands_give_the_same_decisions(tmp_path, monkeypatch, environment):
+    monkeypatch.chdir(tmp_path)
+    np.save("train.npy", draw(500, 1).features)
+    np.save("validation.npy", draw(200, 2).features)
+    np.save("new.npy", np.concatenate([draw(50, 3).features, draw(50, 4, known=False).features]))
+    flagged = run_python("README.md")["flagged"]
+    commands = re.findall(r"^python (-m latent_ood.detect .*\.npy.*)$", text("README.md"), re.MULTILINE)
+    assert len(commands) == 2
+    for command in commands:
+        subprocess.run([sys.executable, *command.split()], env=environment, check=True)
+    assert pd.read_csv("scores.csv").is_outlier.tolist() == flagged.tolist()
+    assert flagged[:50].mean() < 0.1 < 0.9 < flagged[50:].mean()
+
+
+def test_every_config_key_and_detector_is_documented():
     keys = flatten(load_config("sample")) | flatten(load_config("ucm:1"))
-    assert [key for key in keys if f"`{key}`" not in text] == ["study"]
+    assert [key for key in keys if f"`{key}`" not in text("docs/configuration.md")] == ["study"]
+    assert re.findall(r"^\| `(\w+)` \|", text("docs/detectors.md"), re.MULTILINE)[: len(METHODS)] == list(METHODS)
+
+
+def test_links_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text(page)):
+            headings = re.findall(r"^#+ (.*)", text(page.parent / target if target else page), re.MULTILINE)
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], page

@@ -86,6 +86,19 @@ def test_an_ambiguous_or_bad_csv_names_the_cause(tmp_path, content, message, rem
     assert remedy is None or len(read_features(tmp_path / "x.csv", **remedy))
 
 
+def test_numbered_labels_and_logits_keep_their_numeric_order(tmp_path):
+    table = pd.DataFrame(np.eye(12) + 0.5).add_prefix("logit_").assign(label=range(12))
+    table[sorted(table)].to_csv(tmp_path / "x.csv", index=False)
+    record = read_features(tmp_path / "x.csv")
+    assert record.labels.tolist() == record.logits.argmax(1).tolist() == list(range(12))
+
+
+def test_a_counter_among_the_features_is_not_taken_for_one(tmp_path):
+    TABLE.assign(fold=range(6), confidence=0.5).to_parquet(tmp_path / "x.parquet")
+    with pytest.raises(ValueError, match="--ids=fold"):
+        read_features(tmp_path / "x.parquet")
+
+
 def test_a_column_of_remarks_is_left_out_with_a_word(tmp_path):
     TABLE.assign(Remarks=["checked", *[""] * 5]).to_csv(tmp_path / "x.csv")
     with pytest.warns(UserWarning, match="Remarks"):

@@ -26,7 +26,7 @@ def prepared(path, levels=None):
 @pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGBA", "CMYK"])
 def test_eight_bit_modes(tmp_path, mode):
     image, path = Image.fromarray(RGB).convert(mode), tmp_path / ("a.tif" if mode == "CMYK" else "a.png")
-    image.save(path, **({"transparency": bytes(range(200))} if mode == "P" else {}))
+    image.save(path, **({"transparency": bytes([255] * 200)} if mode == "P" else {}))
     np.testing.assert_allclose(prepared(path), np.asarray(image.convert("RGB")) / 255, atol=1e-6)
 
 
@@ -46,6 +46,11 @@ def test_eight_bit_modes(tmp_path, mode):
 def test_deep_colour_keeps_its_depth(tmp_path, name, write):
     write(tmp_path / name)
     np.testing.assert_allclose(prepared(tmp_path / name) * 65535, DIM, atol=0.01)
+
+
+def test_a_black_drawing_on_nothing_is_not_all_black(tmp_path):
+    Image.fromarray(np.dstack([0 * RGB, RGB[..., 0]])).save(tmp_path / "a.png")
+    np.testing.assert_array_equal(read_image(tmp_path / "a.png", 1), 255 - RGB[..., 0])
 
 
 def test_float_images_get_their_levels_from_the_reference_and_are_not_clipped(tmp_path):
@@ -92,7 +97,7 @@ def test_a_folder_and_its_zip_list_alike(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.tif", "deep.tif"])
-@pytest.mark.parametrize("kept", [0, 0.05, 0.6])
+@pytest.mark.parametrize("kept", [0, 0.0002, 0.05, 0.6])
 def test_a_cut_image_is_named(tmp_path, name, kept, capfd):
     path, pixels = tmp_path / name, np.tile(RGB, (8, 8, 1))
     tifffile.imwrite(path, pixels.astype(np.uint16)) if name == "deep.tif" else Image.fromarray(pixels).save(path)

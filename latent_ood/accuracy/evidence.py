@@ -3,6 +3,8 @@
 Each is free of the features' width and scale, and most are relative to the same figure on the source. They answer three
 questions. How far have the rows moved from the source? Would they keep their class if the shift were undone? And do
 they spread as a few whole classes do, or as all the classes do when they collapse together?
+
+The batch's size and density are left out on purpose: with them, a large batch of a few classes passes for a collapse.
 """
 
 from typing import NamedTuple
@@ -43,7 +45,7 @@ def gather(batch: Batch) -> Evidence:
     shares = _smoothed(batch.shares)
     scaled, source_scaled = _calibrated(logits, source_logits, labels)
     space = _space(*((scaled, source_scaled) if batch.features is None else batch[3:5]), labels, classes)
-    own, near = _neighbors(space.target, None)
+    _, near = _neighbors(space.target, None)
 
     probabilities, source_correct = softmax(scaled), source_predictions == labels
     source_confidence = softmax(source_scaled).max(1)
@@ -60,8 +62,7 @@ def gather(batch: Batch) -> Evidence:
         rebalanced[near].mean(1),
         softmax(stretch * (scaled - scaled.mean(0))),
     ]
-
-    votes += [ensemble, teacher, refitted * probabilities, teacher * free]
+    votes += [_reweighted(probabilities, source_shares), ensemble, teacher, refitted * probabilities, teacher * free]
 
     distances, nearest = _neighbors(space.target, space.source)
     source_gaps, source_near = _neighbors(space.source, None)
@@ -73,7 +74,6 @@ def gather(batch: Batch) -> Evidence:
         (predictions[near] == predictions[:, None]).mean(1),
         _log(distances[:, 0] / typical),
         distances[:, 0] > np.quantile(source_gaps[:, 0], 0.95),
-        _log(own[:, -1] / (distances[:, -1] + 1e-3)),
         *space.statistics,
         agreement,
         teacher.max(1),
@@ -89,6 +89,16 @@ def gather(batch: Batch) -> Evidence:
         np.minimum(1, shares / (predicted_shares + 1e-9)),
         _precisions(source_predictions, source_correct, classes),
         *_class_geometry(space, members, labels),
+        *_against_own_class(
+            (members, space.target, distances.mean(1), probabilities.max(1), scaled.max(1)),
+            (
+                _one_hot(source_predictions, classes),
+                space.source,
+                source_gaps.mean(1),
+                source_confidence,
+                source_scaled.max(1),
+            ),
+        ),
         _prominence(scaled, source_scaled),
     ]
     whole = [
@@ -96,7 +106,6 @@ def gather(batch: Batch) -> Evidence:
         source_confidence.mean(),
         (source_predictions[source_near] == source_predictions[:, None]).mean(),
         1 / np.sqrt(classes),
-        np.sqrt(min(1, classes / len(logits))),
         np.sqrt(min(1, classes / len(labels))),
         batch.features is not None,
         batch.known_shares is not None,
@@ -199,6 +208,16 @@ def _balanced(logits: np.ndarray, shares: np.ndarray) -> np.ndarray:
     return kernel * factors / (kernel @ factors)[:, None]
 
 
+def _reweighted(probabilities: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """What they would be if only the classes' shares had changed (Saerens et al. 2002)."""
+    factors = np.ones_like(shares)
+    for _ in range(15):
+        factors = np.maximum(
+            factors * (1 / (probabilities @ factors) @ probabilities) / len(probabilities) / shares, 1e-6
+        )
+    return probabilities * factors / (probabilities @ factors)[:, None]
+
+
 def _likelihoods(rows: np.ndarray, means: np.ndarray) -> np.ndarray:
     return rows @ means.T - squared_norms(means) / 2
 
@@ -267,6 +286,26 @@ def _class_geometry(space: _Space, members: np.ndarray, labels: np.ndarray) -> l
         _log(squared_norms(means - space.means) / lengths),
         _log(spread / within),
     ]
+
+
+def _against_own_class(target: tuple[np.ndarray, ...], source: tuple[np.ndarray, ...]) -> list[np.ndarray]:
+    """Each predicted class against the source's rows with that prediction: some classes are tight or sure by nature.
+
+    Both sides are (members, coordinates, and figures for each row).
+    """
+
+    def summary(
+        members: np.ndarray, rows: np.ndarray, *figures: np.ndarray, prior: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        centers, counts = _means(members, rows), members.sum(0)
+        spreads = squared_norms(rows - members @ centers) * (members @ (counts / np.maximum(counts - 1, 1)))
+        table = np.column_stack([spreads, *figures])
+        return centers, (members.T @ table + prior * table.mean(0)) / (counts[:, None] + prior)
+
+    (centers, own), (source_centers, usual) = summary(*target, prior=0.5), summary(*source, prior=3)
+    chance = 1 / (target[0].sum(0) + 1) + 1 / (source[0].sum(0) + 1)
+    moved = squared_norms(centers - source_centers) / (usual[:, 0] + 1e-3) - chance
+    return [*_log((own + 1e-3) / (usual + 1e-3)).T, _log(moved + 0.1), usual[:, 2]]
 
 
 def _prominence(scaled: np.ndarray, source_scaled: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@
 """
 
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -60,4 +61,6 @@ def _stored() -> tuple[dict[str, np.ndarray], float]:
 def geometry(batch: Batch) -> Estimate:
     stored, widening = _stored()
     value, below, above = weigh(stored, gather(batch))
-    return Estimate(value, max(0.0, value - widening * below), min(1.0, value + widening * above))
+    chance = 1.645 * math.sqrt(value * (1 - value) / batch.logits.shape[1])  # which matters in a small batch
+    below, above = (max(widening * margin, chance) for margin in (below, above))
+    return Estimate(value, max(0.0, value - below), min(1.0, value + above))

@@ -1,6 +1,7 @@
 """Which columns of a table are features, and which are ids, labels, groups or logits."""
 
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -40,7 +41,8 @@ def chosen(names: Sequence[str], choice: str) -> list[int]:
 
 
 def with_hints(names: Sequence[str], choices: Mapping[str, str], hints: Mapping[str, str]) -> dict[str, str]:
-    return {role: hint for role, hint in hints.items() if hint == "none" or chosen(names, hint)} | dict(choices)
+    fitting = {role: hint for role, hint in hints.items() if role in ROLES and (hint == "none" or chosen(names, hint))}
+    return fitting | dict(choices)
 
 
 def assign_roles(names: Sequence[str], choices: Mapping[str, str]) -> dict[str, list[int]]:
@@ -56,7 +58,31 @@ def assign_roles(names: Sequence[str], choices: Mapping[str, str]) -> dict[str, 
     order = {"id": 0, "ids": 0, "": 2, "unnamed: 0": 2}
     roles["ids"].sort(key=lambda place: order.get(names[place].casefold(), 1))
     roles["labels"].sort(key=lambda place: not names[place].casefold().startswith("label"))
+    for role, pattern in (("logits", r"\D*(\d+)"), ("features", r"(\d+)")):  # sorted as text, 10 comes before 2
+        if role not in choices and all(re.fullmatch(pattern, names[place]) for place in roles[role]):
+            roles[role].sort(key=lambda place: int(re.sub(r"\D", "", names[place])))
     return roles
+
+
+def suspect_column(frame: pd.DataFrame, features: list[int], has_header: bool = True) -> str | None:
+    """A column of whole numbers among fractional ones, named unlike them, is likelier an id or a label than a feature."""
+    part = frame.iloc[:1000, features]
+    if len(features) < 2 or not all(map(pd.api.types.is_numeric_dtype, set(part.dtypes))):
+        return None
+    values, stems = part.to_numpy(float, na_value=np.nan), [re.sub(r"\d+", "", str(name)) for name in part.columns]
+    whole = np.flatnonzero((values == values.round()).all(0) & values.any(0))
+    for place in whole if len(whole) <= min(3, len(features) - 1) else ():
+        if stems.count(stems[place]) == 1 if has_header else place in (0, len(features) - 1):
+            return str(part.columns[place])
+    return None
+
+
+def require_plain_features(frame: pd.DataFrame, features: list[int], has_header: bool = True) -> None:
+    if name := suspect_column(frame, features, has_header):
+        raise InputError(
+            f"column {name} holds whole numbers, unlike the others; "
+            f"say what it is with --ids={name}, --labels={name}, --groups={name} or --features"
+        )
 
 
 def _listing(names: Sequence[str]) -> str:
@@ -66,7 +92,13 @@ def _listing(names: Sequence[str]) -> str:
 def from_frame(frame: pd.DataFrame, roles: dict[str, list[int]] | None = None) -> Embedding:
     """Features may be a column each, or one column of vectors."""
     names = [str(name).strip() for name in frame.columns]
-    roles = roles or assign_roles(names, {})
+    if roles is None and (name := suspect_column(frame, (roles := assign_roles(names, {}))["features"])):
+        warnings.warn(
+            f"the column {name} holds whole numbers, and is taken as a feature; drop it if it is none", stacklevel=2
+        )
+    if len(frame) and frame.dtypes.eq(object).any():
+        vectors = [place for place in roles["features"] if np.ndim(frame.iloc[0, place]) == 1]
+        roles = roles | {"features": vectors} if len(vectors) == 1 else roles
     fields: dict[str, Any] = {role: frame.iloc[:, roles[role][0]].to_numpy() for role in ROLES[:3] if roles[role]}
     if "ids" not in fields and not isinstance(frame.index, pd.RangeIndex):
         fields["ids"] = frame.index.to_flat_index().map(str).to_numpy()

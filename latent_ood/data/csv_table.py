@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from latent_ood.data.columns import assign_roles, from_frame, usual_role, with_hints
+from latent_ood.data.columns import assign_roles, from_frame, require_plain_features, usual_role, with_hints
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
 
@@ -38,7 +38,7 @@ def read_csv(
         raise InputError(f"{error}; save it as CSV UTF-8, or give --encoding, such as cp1252") from error
     lines = io.StringIO(text, newline=None).readlines()
     try:
-        layout = _layout(lines, header)
+        layout = _layout(lines, header, hints.get("header"))
     except csv.Error as error:
         raise InputError(f"it is not a table: {error}") from error
     width = max(map(len, [layout.names or [], *layout.rows]))
@@ -54,8 +54,14 @@ def read_csv(
     if roles["ids"] and len(frame) and str(last := frame.iloc[-1, roles["ids"][0]]).casefold() in ("total", "sum"):
         raise InputError(f"its last row is called {last}; delete it if it is a sum, or rename it")
     if "features" not in choices:
-        _refuse_unnamed_labels(frame, roles["features"], bool(layout.names))
-    return from_frame(frame, roles)
+        require_plain_features(frame, roles["features"], bool(layout.names))
+    record = from_frame(frame, roles)
+    if (
+        roles["labels"]
+        and frame.iloc[:, roles["labels"][0]].str.fullmatch(r"(0|-?[1-9]\d{0,14})(\.0*)?", na=False).all()
+    ):
+        record.labels = record.labels.astype(float)
+    return record
 
 
 def _is_number(cell: str) -> bool:
@@ -94,7 +100,7 @@ def _first_rows(lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]
     return rows
 
 
-def _layout(lines: list[str], header: bool | None) -> _Layout:
+def _layout(lines: list[str], header: bool | None, in_doubt: str | None) -> _Layout:
     def fit(delimiter: str) -> tuple[int, bool]:
         try:
             rows = [row for _, row in _first_rows(lines, delimiter)]
@@ -116,13 +122,13 @@ def _layout(lines: list[str], header: bool | None) -> _Layout:
     while len(rows) > 1 and is_title(rows[0][1]):
         del rows[0]
     first, data = rows[0][1], [row for _, row in rows[1:]]
-    if not (_has_header(first, data) if header is None else header):
+    if not (_has_header(first, data, in_doubt) if header is None else header):
         return _Layout(delimiter, rows[0][0], None, [first, *data])
     names = first[1:] if first[0] == "#" and delimiter == " " else [first[0].removeprefix("#").strip(), *first[1:]]
     return _Layout(delimiter, rows[1][0] if data else len(lines), names, data)
 
 
-def _has_header(first: list[str], data: list[list[str]]) -> bool:
+def _has_header(first: list[str], data: list[list[str]], in_doubt: str | None) -> bool:
     numbers = [cell for cell in first if _is_number(cell)]
     if not numbers or any(cell and usual_role(cell) for cell in first[:1]):
         return True
@@ -135,6 +141,8 @@ def _has_header(first: list[str], data: list[list[str]]) -> bool:
         cell for cell, next_cell in zip(first, data[0] if data else [], strict=False) if cell and _is_number(next_cell)
     ]
     if (counts_up and len(numbers) > 2) or not all(map(_is_number, odd)):
+        if in_doubt:
+            return in_doubt == "yes"
         raise InputError(f"its first row ({', '.join(first[:4])}...) may be headings or data; give --header=yes or no")
     return False
 
@@ -187,30 +195,16 @@ def _parse(lines: list[str], layout: _Layout, names: list[str], numeric: list[in
         if place not in numeric:
             frame[place] = frame[place].str.strip()
         elif dtype.kind not in "iufb":
-            cells = frame[place].str.strip().str.replace("\u2212", "-")
+            cells = frame[place].astype("string").str.strip().str.replace("\u2212", "-")
             values = pd.to_numeric(cells.str.translate(str.maketrans(",.", ".,") if decimal == "," else {}), "coerce")
             if (bad := values.isna() & cells.notna()).any():
                 row = int(bad.argmax())
                 remedy = "; if it is no feature, give --ids, --labels or --features" if values.isna().all() else ""
                 where = f"row {row} (line {line_of(row)}), column {names[place]}"
                 raise InputError(f"{where} holds {cells.iloc[row]!r}, which is not a number{remedy}")
-            frame[place] = values
+            frame[place] = values.astype(float)
     empty = frame.isna().to_numpy()
     for place in [place for place in numeric if empty[:, place].any()]:
         row = int(empty[:, place].argmax())
         raise InputError(f"row {row} (line {line_of(row)}) has no value in column {names[place]}")
     return frame.set_axis(names, axis=1)
-
-
-def _refuse_unnamed_labels(frame: pd.DataFrame, features: list[int], has_header: bool) -> None:
-    """A column of whole numbers beside fractional ones is more likely an id or a label than a feature."""
-    values = frame.iloc[:1000, features].to_numpy(float)
-    whole = (values == values.round()).all(0) & values.any(0)
-    stems = [re.sub(r"\d+", "", frame.columns[place]) for place in features]
-    for end in (0, -1) if len(features) > 1 and whole.sum() <= min(3, len(features) - 1) else ():
-        if whole[end] and not (has_header and stems.count(stems[end]) > 1):
-            name = frame.columns[features[end]]
-            raise InputError(
-                f"column {name} holds whole numbers, unlike the others; "
-                f"say what it is with --ids={name}, --labels={name}, --groups={name} or --features"
-            )

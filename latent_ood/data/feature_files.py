@@ -36,7 +36,8 @@ def read_features(
         if suffix in _ARRAYS:
             arrays = _read_arrays(path)
             record = _from_arrays(
-                arrays, {role: name for role, name in hints.items() if name in arrays} | dict(choices)
+                arrays,
+                {role: name for role, name in hints.items() if name in arrays and role in _USUAL} | dict(choices),
             )
         elif suffix in _TEXT:
             from latent_ood.data.csv_table import read_csv
@@ -45,11 +46,14 @@ def read_features(
         else:
             import pandas as pd
 
-            from latent_ood.data.columns import assign_roles, from_frame, with_hints
+            from latent_ood.data.columns import assign_roles, from_frame, require_plain_features, with_hints
 
             frame = pd.read_parquet(path)
             names = [str(name) for name in frame.columns]
-            record = from_frame(frame, assign_roles(names, with_hints(names, choices, hints)))
+            roles = assign_roles(names, choices := with_hints(names, choices, hints))
+            if "features" not in choices:
+                require_plain_features(frame, roles["features"])
+            record = from_frame(frame, roles)
         return as_record(record, labelled)
 
 
@@ -92,7 +96,17 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     if isinstance(stored, np.ndarray):
         return {"features": stored}
     with stored:
-        return dict(stored)
+        return {name: _member(stored, name) for name in stored}
+
+
+def _member(stored: Mapping[str, Any], name: str) -> np.ndarray:
+    """One that would need pickle becomes a lone object, which is refused only if it is wanted."""
+    try:
+        return np.asarray(stored[name])
+    except ValueError as error:
+        if "pickle" not in str(error):
+            raise
+        return np.empty((), object)
 
 
 def _from_arrays(arrays: dict[str, np.ndarray], choices: Mapping[str, str]) -> Embedding:
@@ -105,5 +119,7 @@ def _from_arrays(arrays: dict[str, np.ndarray], choices: Mapping[str, str]) -> E
         names["features"] = others.pop()
     if "features" not in names and (others or "logits" not in names):
         raise InputError(f"say with --features which of its arrays holds them: {', '.join(arrays)}")
+    if pickled := [name for name in names.values() if arrays[name].dtype == object]:
+        raise InputError(f"{pickled[0]} holds Python objects, which could run code; save it with .astype(str)")
     fields: dict[str, Any] = {"features": None} | {role: arrays[name] for role, name in names.items()}
     return Embedding(**fields, layers={name: arrays[name] for name in others if re.search("stage|layer", name)})

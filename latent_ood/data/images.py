@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import struct
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +17,7 @@ from latent_ood.errors import InputError
 from latent_ood.parallel import usable_cores
 
 MOST_PIXELS = 178_956_970  # Pillow's own limit
+_UNREADABLE = (OSError, ValueError, SyntaxError, RuntimeError, BadZipFile, zlib.error, Image.DecompressionBombError)
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 Item = TypeVar("Item")
@@ -34,21 +36,13 @@ def has_white(dtype: np.dtype) -> bool:
 
 
 def read_image(path: Any, channels: int) -> np.ndarray:
-    """Upright, without alpha, in the file's own type: [height, width] if grey or one channel is asked for, else RGB."""
+    """Upright and opaque, in the file's own type: [height, width] if grey or one channel is asked for, else RGB."""
     try:
         with path.open("rb") as file:
             pixels = _decode(file, channels)
     except UnidentifiedImageError as error:
         raise InputError(f"cannot read image {path}: it is damaged, or in no known format") from error
-    except (
-        OSError,
-        ValueError,
-        SyntaxError,
-        RuntimeError,
-        BadZipFile,
-        zlib.error,
-        Image.DecompressionBombError,
-    ) as error:
+    except _UNREADABLE as error:
         raise InputError(f"cannot read image {path}: {error}") from error
     if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
         raise InputError(f"image {path} holds NaN or infinity")
@@ -70,16 +64,18 @@ def _decode(file: IO[bytes], channels: int) -> np.ndarray:
             return _upright(png_decode(file.read()), orientation, channels)
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):
-            return np.asarray(image)
+            return np.asarray(image, np.uint16 if image.format == "PPM" and image.mode == "I" else None)
         mode = "L" if channels == 1 or image.mode in ("1", "L", "LA") else "RGB"
-        opaque = image.convert("RGBA") if image.mode == "P" else image  # or Pillow warns of its transparency
+        opaque: Image.Image = image
+        if image.has_transparency_data and image.format != "TIFF":  # a TIFF's fourth band is often infrared
+            opaque = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return np.asarray(opaque if opaque.mode == mode else opaque.convert(mode))
 
 
 def _deep_tiff(
     file: IO[bytes], wanted: Callable[[np.dtype], bool] = lambda dtype: True
 ) -> tuple[np.ndarray, int] | None:
-    """The first page's pixels and orientation, if it has more than 8 bits a sample."""
+    """The first page's pixels and orientation, unless it is one of the 8-bit kinds that Pillow reads."""
     import tifffile
 
     try:
@@ -87,7 +83,11 @@ def _deep_tiff(
             file if isinstance(file, io.BytesIO | io.BufferedReader) else io.BytesIO(file.read())
         ) as tiff:
             page = tiff.pages.first
-            if page.dtype is None or page.dtype.itemsize == 1 or not wanted(page.dtype):
+            if (
+                page.dtype is None
+                or (page.dtype in (np.uint8, bool) and page.samplesperpixel <= 4)
+                or not wanted(page.dtype)
+            ):
                 return None
             if page.size > 4 * MOST_PIXELS or page.imagewidth * page.imagelength > MOST_PIXELS:
                 raise ValueError(f"its shape {page.shape} exceeds the limit of {MOST_PIXELS} pixels")
@@ -96,7 +96,7 @@ def _deep_tiff(
                 raise ValueError(f"it holds {pixels.dtype}{list(pixels.shape)}, which is neither grey nor RGB")
             inverted = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and has_white(pixels.dtype)
             return ~pixels if inverted else pixels, page.tags.valueof("Orientation", 1)
-    except (IndexError, KeyError, TypeError, ArithmeticError) as error:
+    except (IndexError, KeyError, TypeError, ArithmeticError, struct.error) as error:
         raise ValueError("it is damaged") from error
     finally:
         file.seek(0)
@@ -121,19 +121,27 @@ def find_levels(files: Sequence[Any]) -> tuple[float, float] | None:
     """Black and white for the float, signed and 32-bit images among `files`: 0 and 1 if they all lie within that."""
 
     def extremes(file: Any) -> np.ndarray:
-        with file.open("rb") as opened:
-            try:
+        try:
+            with file.open("rb") as opened:
                 deep = _deep_tiff(opened, lambda dtype: not has_white(dtype))
-            except (ValueError, RuntimeError):  # `read_image` will name it
-                deep = None
-        pixels = np.empty(0) if deep is None else _upright(*deep, 3)
-        return np.array([pixels.min(), pixels.max()], float) if pixels.size else np.full(2, np.nan)
+        except _UNREADABLE:  # `read_image` will name it
+            deep = None
+        if deep is None or not np.isfinite(pixels := _upright(*deep, 3)).all():
+            return np.full(2, np.nan)
+        return np.array(
+            [np.quantile(pixels, 0.001, method="lower"), np.quantile(pixels, 0.999, method="higher")], float
+        )
 
     tiffs = [file for file in files if file.name.lower().endswith((".tif", ".tiff"))]
     found = np.reshape(map_files(extremes, tiffs), (-1, 2))
-    if not len(found := found[np.isfinite(found).all(1)]):
+    if np.isnan(found).all():
         return None
-    return min(0.0, float(found.min())), 1.0 if 0 <= found.min() <= found.max() <= 1 else float(found.max())
+    low, high = float(np.nanmin(found)), float(np.nanmax(found))
+    if low < -100 * abs(high) < 0:
+        raise InputError(
+            f"{tiffs[np.nanargmin(found[:, 0])]} has pixels of {low:g}, which look like a mark for no data; replace them"
+        )
+    return min(0.0, low), 1.0 if 0 <= low <= high <= 1 else high
 
 
 def resize(image: np.ndarray, size: int) -> np.ndarray:

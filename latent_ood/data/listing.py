@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
@@ -126,5 +127,7 @@ def _class_folders(ids: list[str]) -> list[str] | None:
     """The first level at which paths part ways, as an archive often wraps its classes in a folder or two."""
     folders = {name.rpartition("/")[0] for name in ids}
     depth = len(os.path.commonprefix([folder.split("/") for folder in folders])) - (len(folders) == 1)
+    if all(re.fullmatch("(?i)train|test|val(id(ation)?)?", "".join(x.split("/")[depth:][:1])) for x in folders):
+        depth += all(folder.count("/") > depth for folder in folders)  # splits, with the classes inside
     classes = {folder: [*folder.split("/"), ""][depth] for folder in folders}
     return [classes[name.rpartition("/")[0]] for name in ids] if all(classes.values()) else None

@@ -19,7 +19,8 @@ def as_record(features: Any, labelled: bool = True, **given: Any) -> Embedding:
         record = from_frame(features)
     elif isinstance(features, Mapping):
         record = Embedding(
-            **{"features": None} | {key: features[key] for key in (*ROW_FIELDS, "layers") if key in features}
+            **{"features": None}
+            | {key: features[key] for key in (*ROW_FIELDS, "layers", "head", "classes") if key in features}
         )
     else:
         record = features if isinstance(features, Embedding) else Embedding(features)
@@ -66,6 +67,8 @@ def as_column(values: Any, name: str, count: int) -> Any:
     missing = column == "" if column.dtype.kind == "U" else column != column
     if name != "ids" and missing.any():
         raise InputError(f"{name} has no value in row {missing.argmax()}")
+    if name == "labels" and column.dtype.kind == "f" and (np.abs(column) < 2**53).all() and not (column % 1).any():
+        return column.astype(np.int64)
     return column
 
 
@@ -89,17 +92,18 @@ def as_head(head: Any, record: Embedding) -> Head:
     for name, count in (("bias", len(bias)), ("logits", len(bias if record.logits is None else record.logits.T))):
         if count != weights.shape[1]:
             raise InputError(f"the head's weights have {weights.shape[1]} classes, and the {name} {count}")
-    if weights.shape[1] == width and not isinstance(head, Head):
-        return _oriented(Head(weights, bias), Head(weights.T, bias), record[:1000])
-    return Head(weights, bias)
-
-
-def _oriented(first: Head, second: Head, record: Embedding) -> Head:
-    if np.array_equal(first.weights, second.weights):
-        return first
+    if isinstance(head, Head):
+        return head
+    layouts = [Head(weights, bias), *[Head(weights.T, bias)] * (weights.shape[1] == width)]
     if record.logits is None:
-        raise InputError("the head's weights are square, so their layout is unknown: give logits too")
-    return min(first, second, key=lambda head: np.abs(head(record.features) - record.logits).sum())
+        if not np.array_equal(layouts[0].weights, layouts[-1].weights):
+            raise InputError("the head's weights are square, so their layout is unknown: give logits too")
+        return layouts[0]
+    features, logits = record.features[:64], record.logits[:64]
+    gaps = [np.abs(layout(features) - logits).mean() for layout in layouts]
+    if min(gaps) > 0.05 * logits.std() + 1e-3 * np.abs(logits).mean():
+        raise InputError(f"the head misses the logits by {min(gaps):.3g} on average; check its bias, or give only one")
+    return layouts[np.argmin(gaps)]
 
 
 def class_numbers(labels: np.ndarray, logits: np.ndarray, classes: Any = None) -> tuple[np.ndarray, np.ndarray]:
@@ -120,8 +124,8 @@ def class_numbers(labels: np.ndarray, logits: np.ndarray, classes: Any = None) -
         return names.astype(int)[index], np.arange(count)
     if len(names) != count:
         raise InputError(f"there are {len(names)} labels for {count} logits; give classes, in the order of the logits")
-    confusion = np.zeros((count, count), int)
-    np.add.at(confusion, (index, logits.argmax(1)), 1)
+    confusion = np.zeros((count, count))
+    np.add.at(confusion, (index, logits.argmax(1)), np.bincount(index)[index] ** -0.5)  # so that rare classes count too
     if confusion.trace() < 0.9 * confusion.max(1).sum():
         from scipy.optimize import linear_sum_assignment
 

@@ -1,6 +1,8 @@
 """Choosing the rows that a detector calibrates on: ones that neither it nor the network has seen."""
 
 import math
+import warnings
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,10 +23,12 @@ def _own_matrix(record: Embedding) -> np.ndarray:
 
 
 def groups_of_copies(record: Embedding) -> np.ndarray:
-    """Identical rows are copies of one item, unless they are so many that new data will repeat them too."""
+    """Identical rows are copies of one item, unless one row is so common that new data will repeat it too."""
     [identities] = row_identities(_own_matrix(record))
     _, first, index, sizes = np.unique(identities, return_index=True, return_inverse=True, return_counts=True)
-    return np.where(sizes[index] > max(20, len(record) / 100), np.arange(len(record)), first[index])
+    return np.where(
+        sizes[index] > max(20, len(record) / 100, 5 * np.median(sizes)), np.arange(len(record)), first[index]
+    )
 
 
 def rows_to_leave_out(record: Embedding, alpha: float, seed: int, classes: np.ndarray | None = None) -> np.ndarray:
@@ -62,6 +66,13 @@ def unseen_part(calibration: Embedding, reference: Embedding, alpha: float) -> E
             f"the network trained on {(~usable).sum()} of the {len(usable)} calibration images, and alpha={alpha} "
             f"needs {calibration_size(alpha)} others"
         )
+    if (
+        all(x.groups is not None for x in (calibration, reference))
+        and np.isin(calibration.groups, reference.groups).any()
+    ):
+        warnings.warn(
+            "calibration and features share group names; if those are the same items, too much is flagged", stacklevel=3
+        )
     if shared := [name for name in reference.matrices() if name in calibration.matrices()]:
         own, others = row_identities(calibration.need(shared[0]), reference.need(shared[0]))
         others.sort()
@@ -73,4 +84,6 @@ def unseen_part(calibration: Embedding, reference: Embedding, alpha: float) -> E
                     f"{repeats.sum()} of {len(own)} calibration rows are also in features; they must be held out"
                 )
             usable &= ~repeats
+        if calibration.groups is None and len(np.unique(own)) < 0.9 * len(own):
+            calibration = replace(calibration, groups=groups_of_copies(calibration))
     return calibration if usable.all() else calibration[usable]

@@ -123,13 +123,14 @@ class Detector:
     def _in_column_order(self, inputs: Embedding) -> Embedding:
         if self.columns is None or inputs.columns is None or list(inputs.columns) == list(self.columns):
             return inputs
-        places = {name.casefold(): place for place, name in enumerate(inputs.columns)}
-        missing = [name for name in self.columns if name.casefold() not in places]
-        if len(missing) == len(self.columns):  # named another way altogether, so only their order can tell
+        places = {key: place for fold in (str.casefold, str) for place, key in enumerate(map(fold, inputs.columns))}
+        order = [places.get(name, places.get(name.casefold(), -1)) for name in self.columns]
+        if max(order) < 0:  # named another way altogether, so only their order can tell
             return inputs
-        if missing:
-            raise InputError(f"the input lacks the column {missing[0]!r}, which the detector was fitted on")
-        order = [places[name.casefold()] for name in self.columns]
+        if min(order) < 0:
+            raise InputError(
+                f"the input lacks the column {self.columns[order.index(-1)]!r}, which the detector was fitted on"
+            )
         return replace(inputs, features=inputs.features.take(order, 1), columns=self.columns)
 
     @cached_property

@@ -1,5 +1,6 @@
 """From features to a calibrated `Detector`."""
 
+import warnings
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -44,11 +45,12 @@ def fit_detector(
         calibration: like `features`, but of images that neither the network nor `features` includes. Without it, a
             fifth of the groups, or as many as `alpha` needs, is left out of the fit and used instead.
         classes: the logits' names, if they are not the labels in sorted order.
-        per_class: keeps `alpha` within each class, and needs as many calibration rows in each.
+        per_class: keeps `alpha` among the rows assigned to each class, and needs as many calibration rows in each.
         threshold_rule: "algorithm1" takes the shift paper's threshold for `knn`, which promises no rate.
         options: the method's own, such as `k`.
     """
-    module, alpha = find_method(method, options), float(option("alpha", alpha, 0, 1))
+    module, _ = find_method(method, options), option("alpha", alpha, 0, 1)
+    alpha = float(str(alpha) if isinstance(alpha, np.floating) else alpha)  # as a float32, 0.01 is a little less
     seed = int(option("seed", seed, -1, 2**32, whole=True))
     if threshold_rule not in ("conformal", "algorithm1"):
         raise InputError(f"threshold_rule must be conformal or algorithm1, not {threshold_rule!r}")
@@ -93,6 +95,10 @@ def fit_detector(
     calibrated = detector.calibration | {"scores": scores.astype(np.float64), "groups": groups, "strata": strata}
     detector = replace(detector, calibration=calibrated, source=_labelled_source(held_out, detector.classes))
     detector.threshold  # noqa: B018 - raises now if there are too few rows
+    if method == "knn" and scores.max() < 1e-3:
+        warnings.warn(
+            "the calibration rows are all but copies of reference rows, so most new data may be flagged", stacklevel=2
+        )
     return detector
 
 

@@ -61,7 +61,8 @@ def write(folder: Path, fields: Mapping[str, Any]) -> None:
             write_arrays(data / "arrays.npz", small)
             write_json(folder / MARKER, description)
         except BaseException:
-            shutil.rmtree(data if existed else folder, ignore_errors=True)
+            if not (folder / MARKER).exists() or data.name.encode() not in (folder / MARKER).read_bytes():
+                shutil.rmtree(data if existed else folder, ignore_errors=True)
             raise
         for earlier in set(folder.glob(_ARRAYS)) - {data}:
             shutil.rmtree(earlier, ignore_errors=True)

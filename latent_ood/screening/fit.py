@@ -56,7 +56,9 @@ def fit(
     def read(source: str, listing: Listing | None) -> Embedding:
         if model and listing:
             return combine(list(embedded(model, listing, source)), np.concatenate)
-        record = table.read(source) if source == reference else replace(table, names={}).read(source, table)
+        record = (
+            table.read(source) if source == reference else replace(table, names={}, header=None).read(source, table)
+        )
         if model and record.features.shape[1] != (width := model.embed([]).features.shape[1]):
             raise InputError(f"{source} is {record.features.shape[1]} wide, and the model's features {width}")
         return replace(record, head=model.head, classes=model.classes, model=model.packed) if model else record

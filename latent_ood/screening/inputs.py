@@ -26,8 +26,8 @@ class TableOptions:
     def read(self, source: str, earlier: "TableOptions | None" = None, labelled: bool = True) -> Embedding:
         """With the `earlier` options of the reference where they fit: new data often lacks its labels, say."""
         earlier = earlier or TableOptions()
-        header = earlier.header if self.header is None else self.header
-        record = read_features(Path(source), self.names, header, self.encoding, earlier.names, labelled)
+        hints = earlier.names | ({} if earlier.header is None else {"header": "yes" if earlier.header else "no"})
+        record = read_features(Path(source), self.names, self.header, self.encoding, hints, labelled)
         return record if record.ids is not None else replace(record, ids=np.arange(len(record)))
 
 

@@ -1,6 +1,7 @@
 """One seed's Orbax checkpoints: a folder each, named by the number of finished epochs."""
 
 import logging
+import re
 import shutil
 import sys
 import zlib
@@ -116,4 +117,9 @@ def _read(folder: Path, epoch: int) -> dict[str, Any]:
             raise ValueError("the checksum differs")
         return tree
     except Exception as error:  # Orbax and TensorStore report damage with many types, some a bare Exception
+        # Trouble with the machine must not cost a sound checkpoint.
+        if isinstance(error, ImportError | MemoryError | OSError) and not isinstance(error, FileNotFoundError):
+            raise
+        if re.match("RESOURCE_EXHAUSTED|PERMISSION_DENIED|UNAVAILABLE", str(error)):
+            raise OSError(f"cannot read checkpoint {path}: {str(error)[:200]}") from error
         raise InputError(f"checkpoint {path} is damaged; run `train` to go on from the one before") from error

@@ -57,7 +57,7 @@ def _batch(arrays: dict[str, np.ndarray], name: str, mix: str, rng: np.random.Ge
         unshifted = rng.random((count, 1)) < rng.uniform(0.2, 0.9)
         target = Rows(*(np.where(unshifted, a, b) for a, b in zip(clean[:2], target[:2], strict=True)), target.labels)
     # Another source each time, or the networks would learn each classifier's luck with its own.
-    lent = rng.random(count) < rng.uniform(0, 0.4)
+    lent = rng.random(count) < rng.uniform(-0.2, 0.4)
     source = Rows(
         *map(
             np.concatenate,
@@ -67,6 +67,10 @@ def _batch(arrays: dict[str, np.ndarray], name: str, mix: str, rng: np.random.Ge
     )
     chances = _keep_chances(mix, classes, rng)[target.labels] * (1 if rng.random() < 0.75 else rng.uniform(0.15, 1))
     target = target.take(~lent & (rng.random(count) < chances))
+    if rng.random() < 0.2 and len(target.labels) < 500:  # near copies, as of a video's frames
+        logits, features, labels = target.take(np.repeat(np.arange(len(target.labels)), rng.integers(2, 6)))
+        spread = rng.uniform(0, 0.2) * features.std(0) if len(labels) else 0
+        target = Rows(logits, features + (spread * rng.normal(size=features.shape)).astype(np.float32), labels)
     seeds, shares = rng.choice([1, 2, 3], p=[0.45, 0.25, 0.3]), np.bincount(target.labels, minlength=classes)
     features = (target.features, source.features) if rng.random() < 0.8 else (None, None)
     told = shares / max(1, shares.sum()) if rng.random() < 0.15 else None
@@ -108,7 +112,7 @@ def draw(file: Path, per_set: int) -> list[Episode]:
     rng, episodes = np.random.default_rng(list(file.name.encode())), []
     names = [name.partition("/")[0] for name in arrays if name.endswith("/labels") and name != "source/labels"]
     latent = [f"{kind}_{level}" for kind in ("contraction", "offset", "jitter") for level in range(4)]
-    for name in [*names, "none_0", "none_0"] * per_set + latent * (2 * per_set // 3):
+    for name in [*names, *["none_0"] * 5] * per_set + latent * (2 * per_set // 3):
         if name == latent[0]:
             arrays |= _latent_shifts(arrays, rng)
         mix = rng.choice(["balanced", "subset", "imbalanced"], p=[0.5, 0.35, 0.15])

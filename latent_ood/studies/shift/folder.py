@@ -5,7 +5,7 @@ from pathlib import PurePath
 import numpy as np
 from ml_collections import ConfigDict
 
-from latent_ood.data.images import PhotoPreprocessing, find_levels, read_all, read_image
+from latent_ood.data.images import PhotoPreprocessing, find_levels, image_digests, read_all, read_image
 from latent_ood.data.labelled import LabelledImages
 from latent_ood.data.listing import Listing, list_images
 from latent_ood.data.photos import class_key, held_out
@@ -52,18 +52,22 @@ def load_folder(config: ConfigDict) -> ShiftData:
     validation, test = as_set("validation", "Validation", others[~in_test]), as_set("test", "Held out", others[in_test])
 
     tests, taken = [test], {"reference", "validation", "calibration", "test"}
+    notes, trained_on = [], image_digests(train.images)
     for source in config.data.tests:
         title = name = PurePath(source).name
         while (name := spreadsheet_text(name)) in taken:
             name = title = f"{title}_"
         taken |= {name, f"{name}_unknown"}
-        known = labels_of(photos := read(list_images(source))) >= 0
+        photos = read(list_images(source))
+        if (seen := np.isin(image_digests(photos.images), trained_on)).any():
+            notes.append(f"{seen.sum()} images of {title} are training images, and are left out of it.")
+        known = labels_of(photos := photos[~seen]) >= 0
         if known.any():
             tests.append(as_set(name, title, photos[known], f"{source}/"))
         if not known.all():
             name, title = (f"{name}_unknown", f"{title}, other classes") if known.any() else (name, title)
             tests.append(as_set(name, title, photos[~known], f"{source}/"))
-    notes = [
+    notes[:0] = [
         f"Classes: {', '.join(classes)}.",
         f"The images are split into {len(train)} for training, {len(validation.ids)} for validation and {len(test.ids)} "
         f"held out as a test. The conformal threshold is cross-fitted over the last two in {config.analysis.folds} folds, "
