@@ -1,4 +1,4 @@
-"""Shows that memory stays flat beyond what it could hold. All inputs are synthetic, and it needs Linux and 13 GB of disk.
+"""Shows that memory stays flat on large synthetic inputs. It needs Linux, and 13 GB of disk.
 
     python scripts/check_scale.py [--references=2000000] [--images=100000]
 

@@ -58,7 +58,8 @@ def test_float_images_get_their_levels_from_the_reference_and_are_not_clipped(tm
         tifffile.imwrite(tmp_path / name, np.float32(factor * DIM[..., 0]))
     with pytest.raises(ValueError, match=r"a\.tif .* white level"):
         prepared(tmp_path / "a.tif")
-    assert (levels := find_levels([tmp_path / "a.tif"])) == (0, DIM[..., 0].max())
+    levels = find_levels([tmp_path / "a.tif"])
+    assert levels == (0, DIM[..., 0].max())
     np.testing.assert_allclose(prepared(tmp_path / "b.tif", levels)[..., 1], 3 * DIM[..., 0] / levels[1], atol=1e-6)
 
 

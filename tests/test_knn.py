@@ -1,5 +1,6 @@
 import doctest
 import re
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -66,8 +67,30 @@ def test_pruning_by_sketches_loses_no_neighbour(seed, monkeypatch):
     points[:5], points[5:25] = 3 * rng.normal(size=(5, width)), points[-20:]
     points = (points * 10.0 ** rng.integers(-6, 7) + (seed % 3 == 0) * np.abs(points).max()).astype("fd"[seed // 8])
     monkeypatch.setattr(sketch, "within_reach", lambda *args: kept.append(within_reach(*args)) or kept[-1].copy())
+    monkeypatch.setattr(sketch, "is_worthwhile", lambda *args: True)
     assert_exact(points[:600], points[600:], KS[: 1 + seed % 3])
     assert kept and (seed % 3 == 0 or np.mean(kept) < 0.9)
+
+
+def test_only_a_steep_spectrum_is_worth_sketching():
+    points = np.random.default_rng(0).standard_normal((3000, 128), np.float32)
+    for rows, expected in ((points, False), (points / np.arange(1, 129), True)):
+        assert sketch.is_worthwhile(sketch.fit_basis(rows[99:]), rows[:99], rows[99:], 10) == expected
+
+
+def test_a_memory_mapped_reference_is_never_copied_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("latent_ood.kernels.rows._MOST_COPIED_BYTES", 2**20)
+    monkeypatch.setattr("latent_ood.parallel.usable_cores", lambda: 2)
+    points = np.random.default_rng(0).random((250_120, 64), np.float32).astype(np.float16)
+    np.save(tmp_path / "reference.npy", points[120:])
+    tracemalloc.start()
+    detector = lo.fit_detector("knn", np.load(tmp_path / "reference.npy", mmap_mode="r"), calibration=points[:100], k=3)
+    detector.save(tmp_path / "detector")
+    found, peak = lo.load_detector(tmp_path / "detector").score(points[100:120]), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    units = points / np.linalg.norm(points.astype(float), axis=1, keepdims=True)
+    np.testing.assert_allclose(found, np.sort(cdist(units[100:120], units[120:]))[:, 2], rtol=1e-4)
+    assert peak < 32e6  # half the reference in float32
 
 
 def test_an_index_names_the_neighbours():

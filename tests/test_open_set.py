@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 from sklearn.metrics import roc_auc_score
-from trees import flags
+from trees import flags, write_scenes
 from weights import write_weights
 
 import latent_ood as lo
@@ -145,6 +145,7 @@ def arguments(scenes, tmp_path_factory):
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, command, arguments):
     workdir, own = tmp_path_factory.mktemp("run"), {"model.frozen_blocks": 4, "num_seeds": 2, "train.epochs": 80}
+    own |= {"methods": "subspace,softmax,enn,dpn,best,vim,knn:k=2@subspace"}
     command(
         "train", "--config=ucm_cpu:1", f"--workdir={workdir}", *arguments, *flags(own | {"train.learning_rate": 0.01})
     )
@@ -156,7 +157,7 @@ def test_every_method_trains_and_is_scored(finished):
         pd.read_csv(finished / "results.csv").set_index(["method", "metric"]).sort_index(),
         np.load(finished / "scores.npz"),
     )
-    for method in ("subspace", "softmax", "enn", "dpn", "best"):
+    for method in ("subspace", "softmax", "enn", "dpn", "best", "vim", "knn:k=2@subspace"):
         pairs = zip(scores[f"{method}/known"], scores[f"{method}/unknown"], strict=True)
         expected = [roc_auc_score([0] * 18 + [1] * 20, np.concatenate(pair)) for pair in pairs]
         figures = results.loc[method].value
@@ -190,6 +191,21 @@ def test_evaluate_reuses_the_frozen_stages(finished, tmp_path, command, refusal)
     assert set(pd.read_csv(tmp_path / "results.csv").method) == {"softmax"}
     assert {path: path.stat().st_mtime_ns for path in (finished / "cache/frozen").iterdir()} == entries
     assert "stage9" in refusal("evaluate", f"--workdir={finished}", "--config.analysis.layers=features,stage9")
+
+
+def test_the_suite_of_shifts_runs_in_this_study_too(tmp_path, command, arguments):
+    write_scenes(tmp_path / "data", {"beach": (200, 40, 40), "golfcourse": (40, 40, 200), "river": (9, 9, 9)}, 64)
+    own = {
+        "data.root": tmp_path / "data",
+        "data.known": "beach,golfcourse",
+        "data.outliers": "()",
+        "data.test_share": 0.5,
+    }
+    own |= {"methods": "softmax", "num_seeds": 1, "model.frozen_blocks": 4, "analysis.shifts": "gain"}
+    command("train", "--config=ucm_cpu:1", f"--workdir={tmp_path}/run", *arguments, *flags(own))
+    rows = pd.read_csv(tmp_path / "run/results.csv").query("method == 'geometry' and metric == 'accuracy_estimate'")
+    assert {f"shift_gain_{level}_balanced" for level in "1234"} <= set(rows.dataset)
+    assert "Estimates under shifts" in (tmp_path / "run/report.html").read_text(encoding="utf-8")
 
 
 def test_the_full_fine_tune_moves_the_stem_and_keeps_the_frozen_copy(tmp_path, command, arguments):

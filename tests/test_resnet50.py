@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -99,3 +100,15 @@ def test_damaged_or_absent_weights(tmp_path):
         lo.load_model(tmp_path / "absent")
     with pytest.raises(ValueError, match="neither a folder nor a hub name"):
         lo.load_model(tmp_path / "absent" / "too")
+
+
+def test_pickled_weights_are_never_unpickled(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    for name in ("pytorch_model.bin", "model.safetensors"):
+        (tmp_path / name).write_bytes(pickle.dumps(Trap()))
+        with pytest.raises(ValueError, match="cannot read weights"):
+            lo.load_model(tmp_path / name)
+    assert not (tmp_path / "ran").exists()

@@ -42,7 +42,7 @@ def estimate_accuracy(
         features, source_features: the first seed's latents, [rows, width].
         classes: the logits' names, unless labels are column numbers or sort into the logits' order.
         class_shares: of the true classes among the n rows, if known: one for each column, or a dict by class.
-        method: geometry (the default), or a published one with no interval: confidence, atc, agreement, cot, dispersion.
+        method: geometry (the default), or one with no interval: confidence, atc, agreement, cot, dispersion.
     """
     if (method or "geometry") not in ESTIMATORS:
         raise InputError(f"unknown method {method!r}; choose from {', '.join(ESTIMATORS)}")
@@ -108,7 +108,7 @@ def _relabelling_helps(labels: np.ndarray, logits: np.ndarray) -> bool:
     favourites = {label: np.bincount(predictions[labels == label]) for label in np.unique(labels)}
     distinct = len({counts.argmax() for counts in favourites.values()}) == len(favourites)
     agreeing = sum(counts.max() for counts in favourites.values())
-    return distinct and agreeing > max(0.7 * len(labels), 1.5 * (predictions == labels).sum())
+    return bool(distinct and agreeing > max(0.7 * len(labels), 1.5 * (predictions == labels).sum()))
 
 
 def _shares(given: Any, names: np.ndarray) -> np.ndarray | None:

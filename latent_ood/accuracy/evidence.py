@@ -7,7 +7,7 @@ they spread as a few whole classes do, or as all the classes do when they collap
 The batch's size and density are left out on purpose: with them, a large batch of a few classes passes for a collapse.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,7 +44,8 @@ def gather(batch: Batch) -> Evidence:
     source_shares = _smoothed(batch._replace(known_shares=None).shares)
     shares = _smoothed(batch.shares)
     scaled, source_scaled = _calibrated(logits, source_logits, labels)
-    space = _space(*((scaled, source_scaled) if batch.features is None else batch[3:5]), labels, classes)
+    latents: Any = (scaled, source_scaled) if batch.features is None else (batch.features, batch.source_features)
+    space = _space(latents[0], latents[1], labels, classes)
     _, near = _neighbors(space.target, None)
 
     probabilities, source_correct = softmax(scaled), source_predictions == labels
@@ -132,7 +133,7 @@ def _sampled(batch: Batch) -> Batch:
     return Batch(*seeds, batch.source_labels[source_rows], features[0], features[1], batch.known_shares)
 
 
-def _log(ratio: np.ndarray | float) -> np.ndarray:
+def _log(ratio: Any) -> np.ndarray:
     return np.log(np.clip(ratio, 0.02, 50))
 
 

@@ -65,7 +65,7 @@ def assign_roles(names: Sequence[str], choices: Mapping[str, str]) -> dict[str, 
 
 
 def suspect_column(frame: pd.DataFrame, features: list[int], has_header: bool = True) -> str | None:
-    """A column of whole numbers among fractional ones, named unlike them, is likelier an id or a label than a feature."""
+    """A column of whole numbers among fractional ones, named unlike them, is likely an id or a label."""
     part = frame.iloc[:1000, features]
     if len(features) < 2 or not all(map(pd.api.types.is_numeric_dtype, set(part.dtypes))):
         return None
@@ -92,7 +92,8 @@ def _listing(names: Sequence[str]) -> str:
 def from_frame(frame: pd.DataFrame, roles: dict[str, list[int]] | None = None) -> Embedding:
     """Features may be a column each, or one column of vectors."""
     names = [str(name).strip() for name in frame.columns]
-    if roles is None and (name := suspect_column(frame, (roles := assign_roles(names, {}))["features"])):
+    roles, is_checked = roles or assign_roles(names, {}), roles is not None
+    if not is_checked and (name := suspect_column(frame, roles["features"])):
         warnings.warn(
             f"the column {name} holds whole numbers, and is taken as a feature; drop it if it is none", stacklevel=2
         )

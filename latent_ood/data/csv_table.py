@@ -114,10 +114,10 @@ def _layout(lines: list[str], header: bool | None, in_doubt: str | None) -> _Lay
     if not rows:
         raise InputError("it is empty")
     # A title, a comment or Excel's `sep=` line fills fewer cells than the table below it.
-    filled = np.median([sum(map(bool, row)) for _, row in rows[len(rows) // 2 :]])
+    filled = float(np.median([sum(map(bool, row)) for _, row in rows[len(rows) // 2 :]]))
 
     def is_title(row: list[str]) -> bool:
-        return sum(map(bool, row)) <= max(1, filled / 2) < filled and not _is_number(next(filter(None, row)))
+        return sum(map(bool, row)) <= max(1.0, filled / 2) < filled and not _is_number(next(filter(None, row)))
 
     while len(rows) > 1 and is_title(rows[0][1]):
         del rows[0]

@@ -139,7 +139,7 @@ def find_levels(files: Sequence[Any]) -> tuple[float, float] | None:
     low, high = float(np.nanmin(found)), float(np.nanmax(found))
     if low < -100 * abs(high) < 0:
         raise InputError(
-            f"{tiffs[np.nanargmin(found[:, 0])]} has pixels of {low:g}, which look like a mark for no data; replace them"
+            f"{tiffs[np.nanargmin(found[:, 0])]} has pixels of {low:g}, likely a mark for no data; replace them"
         )
     return min(0.0, low), 1.0 if 0 <= low <= high <= 1 else high
 
@@ -165,7 +165,7 @@ class PhotoPreprocessing(NamedTuple):
             pixels = (pixels - np.float64(self.levels[0])) / (self.levels[1] - self.levels[0] or 1)
         elif not has_white(pixels.dtype) and (pixels.min() < 0 or pixels.max() > 1):
             raise InputError(
-                f"{source} has float or 32-bit pixels outside [0, 1], so its white level is unknown; give the model levels"
+                f"{source} has float or 32-bit pixels outside [0, 1], so its white level is unknown; give levels"
             )
         return np.broadcast_to(np.atleast_3d(2 * resize(pixels, self.size) - 1), (self.size, self.size, 3))
 

@@ -5,6 +5,7 @@ import os
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
@@ -126,7 +127,8 @@ def list_images(source: str | os.PathLike[str]) -> Listing:
 def _class_folders(ids: list[str]) -> list[str] | None:
     """The first level at which paths part ways, as an archive often wraps its classes in a folder or two."""
     folders = {name.rpartition("/")[0] for name in ids}
-    depth = len(os.path.commonprefix([folder.split("/") for folder in folders])) - (len(folders) == 1)
+    levels = zip(*(folder.split("/") for folder in folders), strict=False)
+    depth = len(list(takewhile(lambda names: len(set(names)) == 1, levels))) - (len(folders) == 1)
     if all(re.fullmatch("(?i)train|test|val(id(ation)?)?", "".join(x.split("/")[depth:][:1])) for x in folders):
         depth += all(folder.count("/") > depth for folder in folders)  # splits, with the classes inside
     classes = {folder: [*folder.split("/"), ""][depth] for folder in folders}

@@ -18,10 +18,9 @@ def as_record(features: Any, labelled: bool = True, **given: Any) -> Embedding:
 
         record = from_frame(features)
     elif isinstance(features, Mapping):
-        record = Embedding(
-            **{"features": None}
-            | {key: features[key] for key in (*ROW_FIELDS, "layers", "head", "classes") if key in features}
-        )
+        names = (*ROW_FIELDS, "layers", "head", "classes")
+        fields: dict[str, Any] = {"features": None} | {key: features[key] for key in names if key in features}
+        record = Embedding(**fields)
     else:
         record = features if isinstance(features, Embedding) else Embedding(features)
     record = replace(record, **{name: value for name, value in given.items() if value is not None})
@@ -53,7 +52,7 @@ def as_column(values: Any, name: str, count: int) -> Any:
     if values is None:
         return None
     # As objects, or NumPy would turn a NaN among strings into the text "nan".
-    column = np.array(values, object) if isinstance(values, list | tuple) else as_array(values, name)
+    column: Any = np.array(values, object) if isinstance(values, list | tuple) else as_array(values, name)
     column = column[:, 0] if column.shape == (count, 1) else column
     if column.shape != (count,):
         raise InputError(f"{name} must have one value for each of {count} rows, not {list(column.shape)}")
@@ -74,6 +73,7 @@ def as_column(values: Any, name: str, count: int) -> Any:
 
 def as_head(head: Any, record: Embedding) -> Head:
     """From (weights, bias), with weights as Flax lays them out or as PyTorch does. The bias may be None."""
+    bias: Any
     if isinstance(head, Head):
         weights, bias = head
     else:

@@ -1,5 +1,7 @@
 """What several methods share."""
 
+import math
+from functools import reduce
 from numbers import Real
 from typing import Any
 
@@ -7,6 +9,7 @@ import numpy as np
 
 from latent_ood.errors import InputError
 from latent_ood.kernels.rows import blocks
+from latent_ood.parallel import in_parallel, usable_cores
 
 State = dict[str, Any]  # arrays, and `Index`es of neighbours
 
@@ -45,18 +48,34 @@ def log_sum_exp(logits: np.ndarray) -> np.ndarray:
 def class_means(rows: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The sorted labels, each row's place among them, and their means in float64."""
     names, index, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    sums = np.zeros((len(names), rows.shape[1]))
-    for total, members in zip(sums, np.split(np.argsort(index, kind="stable"), np.cumsum(sizes)[:-1]), strict=True):
-        for part in blocks(len(members), 4096):
-            total += rows[members[part]].sum(0, np.float64)
-    return names, index, sums / sizes[:, None]
+    members = np.split(np.argsort(index, kind="stable"), np.cumsum(sizes)[:-1])
+    return names, index, np.array(in_parallel(lambda chosen: mean_row(rows, chosen), members))
+
+
+def mean_row(rows: np.ndarray, chosen: np.ndarray | None = None) -> np.ndarray:
+    """In float64, from sums of few enough rows to need no more than their own type."""
+    count = len(rows if chosen is None else chosen)
+    parts = (rows[part if chosen is None else chosen[part]] for part in blocks(count, 256))
+    return np.sum([np.ones(len(part), rows.dtype) @ part for part in parts], 0, np.float64) / count
 
 
 def scatter(rows: np.ndarray, centers: np.ndarray, index: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
     """The mean outer product of rows less their center, in float64, and their squared distances from it."""
-    total, squares = np.zeros((rows.shape[1],) * 2), np.empty(len(rows))
-    for part in blocks(len(rows), max(1024, 2 * rows.shape[1])):
-        residuals = rows[part] - (centers if index is None else centers[index[part]])
-        total += residuals.T @ residuals
-        squares[part] = np.vecdot(residuals, residuals)
-    return total / len(rows), squares
+    unit = 2.0 ** math.frexp(np.abs(rows[:: 1 + len(rows) // 64]).max())[1]  # so that squares fit the rows' type
+    own, squares = centers.astype(rows.dtype), np.empty(len(rows))
+
+    def total(parts: list[slice]) -> np.ndarray:
+        products = np.zeros((rows.shape[1],) * 2)
+        for part in parts:
+            residuals = rows[part] - (own if index is None else own[index[part]])
+            residuals /= unit
+            products += residuals.T @ residuals
+            squares[part] = np.vecdot(residuals, residuals)
+        return products
+
+    parts, lanes = blocks(len(rows), max(512, 2 * rows.shape[1])), min(usable_cores(), 8)
+    with np.errstate(all="ignore"):
+        summed = reduce(np.add, in_parallel(total, [parts[lane::lanes] for lane in range(min(lanes, len(parts)))]))
+    if not np.isfinite(summed).all():
+        raise InputError(f"row {np.nan_to_num(squares, nan=np.inf).argmax()} is too large beside the others")
+    return summed * (unit**2 / len(rows)), squares * unit**2

@@ -91,7 +91,7 @@ class Detector:
     def discoveries_among(self, p_values: np.ndarray, fdr: float) -> np.ndarray:
         if self.threshold_rule != "conformal":
             raise InputError("false-discovery control needs conformal p-values, and Algorithm 1 gives none")
-        return discoveries(p_values, fdr, max(scale.count for scale in self._scales))
+        return discoveries(p_values, fdr, max(scale.groups for scale in self._scales))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a folder that appears, or replaces an earlier detector, only once it is whole."""

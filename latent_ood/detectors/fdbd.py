@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from latent_ood.detectors.common import State, by_class, require_classes
+from latent_ood.detectors.common import State, by_class, mean_row, require_classes
 from latent_ood.embedding import Embedding
 from latent_ood.kernels.rows import map_rows, squared_norms
 
@@ -14,7 +14,7 @@ def fit(reference: Embedding) -> State:
     gaps = products.diagonal() + products.diagonal()[:, None] - 2 * products
     apart = gaps > 1e-12 * products.max()  # a class has no boundary with itself, or with a copy
     inverse = apart / np.sqrt(np.where(apart, gaps, 1)) / (len(gaps) - 1)
-    return {"mean": rows.mean(0, np.float64).astype(rows.dtype), "inverse_gaps": inverse.astype(rows.dtype)}
+    return {"mean": mean_row(rows).astype(rows.dtype), "inverse_gaps": inverse.astype(rows.dtype)}
 
 
 def score(state: State, inputs: Embedding) -> np.ndarray:

@@ -1,7 +1,7 @@
 """From features to a calibrated `Detector`."""
 
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
 from latent_ood.kernels.knn import Index
 from latent_ood.kernels.rows import unit_rows
+from latent_ood.parallel import plain_blas
 
 _MOST_SOURCE_ROWS = 10_000
 
@@ -67,13 +68,15 @@ def fit_detector(
         strata = None if not per_class else whole.labels if whole.labels is not None else _predicted(whole)
         left_out = held_out_rows.rows_to_leave_out(whole, alpha, seed, strata)
         reference, held_out = whole[~left_out], whole[left_out]
+    with plain_blas() if reference.features.shape[1] < 1024 else nullcontext():  # small factorizations gain nothing
+        state = module.fit(reference, **options)
     detector = Detector(
         method,
         alpha,
         threshold_rule,
         options,
         {name: matrix.shape[1] for name, matrix in reference.matrices().items()},
-        module.fit(reference, **options),
+        state,
         _classes_to_calibrate(reference) if per_class else {},
         reference.ids if hasattr(module, "search") else None,
         reference.columns,
@@ -113,8 +116,8 @@ def _classes_to_calibrate(reference: Embedding) -> State:
         names, _, means = class_means(unit_rows(reference.features), reference.labels)
         return {"names": names, "means": Index(means.astype(np.float32))}
     _predicted(reference[:0])
-    names = _class_names(reference)
-    return {"names": np.arange(reference[:0].need("logits").shape[1]) if names is None else names}
+    classes = _class_names(reference)
+    return {"names": np.arange(reference[:0].need("logits").shape[1]) if classes is None else classes}
 
 
 def _class_names(record: Embedding) -> np.ndarray | None:

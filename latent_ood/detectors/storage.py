@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-import latent_ood
 from latent_ood.embedding import Head, PackedModel
 from latent_ood.errors import InputError
 from latent_ood.files import replacing, require_ours, write_arrays, write_json
@@ -56,7 +55,7 @@ def write(folder: Path, fields: Mapping[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         try:
-            header = {"format_version": FORMAT_VERSION, "written_by": latent_ood.__version__, "arrays": data.name}
+            header = {"format_version": FORMAT_VERSION, "arrays": data.name}
             description = header | stored(fields)
             write_arrays(data / "arrays.npz", small)
             write_json(folder / MARKER, description)
@@ -74,7 +73,6 @@ def read(folder: Path) -> dict[str, Any]:
     try:
         description = json.loads((folder / MARKER).read_bytes())
         if (version := description.pop("format_version")) == FORMAT_VERSION:
-            del description["written_by"]
             return _restored(description, folder / Path(description.pop("arrays")).name)
     except (ValueError, KeyError, TypeError, AttributeError, OSError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"the detector {folder} is damaged: {error!r}") from error

@@ -39,7 +39,7 @@ class ConformalScale(NamedTuple):
 
     scores: np.ndarray  # ascending
     levels: np.ndarray  # the p-value of a score just at or below each, and of one above all
-    count: int  # of groups
+    groups: int
 
     @classmethod
     def of(cls, scores: np.ndarray, groups: np.ndarray | None = None) -> "ConformalScale":
@@ -57,9 +57,9 @@ class ConformalScale(NamedTuple):
 
     def threshold(self, alpha: float, which: str = "") -> float:
         """The largest score whose p-value exceeds α. At most α of new data like it is above, in expectation."""
-        if self.count < (needed := calibration_size(alpha)):
+        if self.groups < (needed := calibration_size(alpha)):
             raise InputError(
-                f"alpha={alpha} needs at least {needed} independent calibration items{which}, not {self.count}"
+                f"alpha={alpha} needs at least {needed} independent calibration items{which}, not {self.groups}"
             )
         return float(self.scores[np.count_nonzero(self.levels > alpha) - 1])
 
@@ -82,8 +82,8 @@ def discoveries(p_values: np.ndarray, fdr: float, calibration_count: int) -> np.
     fewest = math.ceil(count / (_as_written(fdr) * (calibration_count + 1)))
     if not len(passing) and fewest > 1:
         warnings.warn(
-            f"nothing is flagged at fdr={fdr}, but {calibration_count} calibration items are too few to flag fewer than "
-            f"{fewest} of {count} rows; one alone would take {math.ceil(count / _as_written(fdr)) - 1}",
+            f"nothing is flagged at fdr={fdr}, but {calibration_count} calibration items are too few to flag fewer "
+            f"than {fewest} of {count} rows; one alone would take {math.ceil(count / _as_written(fdr)) - 1}",
             stacklevel=4,
         )
     return p_values <= passing.max(initial=0)

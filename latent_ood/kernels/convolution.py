@@ -1,5 +1,6 @@
 """Convolution, rearranged where XLA's CPU back end is slow at it."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -11,6 +12,8 @@ from jaxtyping import Float
 _CHUNK_PIXELS = 512
 # With this few output channels the CPU's vector units are half empty.
 _NARROW_CHANNELS = 16
+# From this many, products outweigh the additions that Winograd's algorithm trades them for.
+_WIDE_CHANNELS = 128
 
 Padding = tuple[tuple[int, int], ...]
 
@@ -31,7 +34,31 @@ def _native(x: Array, kernel: Array, strides: tuple[int, int], padding: Padding)
     return lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
+def _winograd(x: Array, kernel: Array) -> Array:
+    """F(2x2, 3x3): each 2x2 patch of the output takes 16 products, not 36."""
+    count, height, width, _ = x.shape
+    x = jnp.pad(x, ((0, 0), (1, 1 + height % 2), (1, 1 + width % 2), (0, 0)))
+
+    def of_input(d: Sequence[Array]) -> list[Array]:
+        return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
+
+    def of_kernel(g: Array) -> list[Array]:
+        return [g[0], (g[0] + g[1] + g[2]) / 2, (g[0] - g[1] + g[2]) / 2, g[2]]
+
+    def to_output(m: Sequence[Array]) -> list[Array]:
+        return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
+
+    lines = []
+    for rows, taps in zip(of_input([x[:, i : i + height : 2] for i in range(4)]), of_kernel(kernel), strict=True):
+        tiles = of_input([rows[:, :, j : j + width : 2] for j in range(4)])
+        lines.append(jnp.stack(to_output([a @ b for a, b in zip(tiles, of_kernel(taps), strict=True)]), 3))
+    patches = jnp.stack(to_output(lines), 2)
+    return patches.reshape(count, height + height % 2, width + width % 2, -1)[:, :height, :width]
+
+
 def _forward(x: Array, kernel: Array, stride: int, padding: Padding) -> Array:
+    if stride == 1 and min(kernel.shape[2:]) >= _WIDE_CHANNELS and x.dtype == jnp.float32:
+        return _winograd(x, kernel)
     if stride > 1 or kernel.shape[-1] > _NARROW_CHANNELS or x.shape[2] % 2:
         return _native(x, kernel, (stride, stride), padding)
     # A 3x4 kernel yields two neighbouring pixels at once, as twice the channels.
@@ -72,19 +99,22 @@ def _kernel_grad(x: Array, grad: Array, stride: int, padding: Padding) -> Array:
     (_, height, width, outputs), inputs = grad.shape, x.shape[-1]
     if stride == 1:
         # Shifting rows of `x` and columns of `grad` takes six copies, not nine, and a squarer product.
-        x = jnp.pad(x, ((0, 0), (1, 1), (0, 0), (0, 0)))
-        grad = jnp.pad(grad, ((0, 0), (0, 0), (1, 1), (0, 0)))
-        rows = jnp.concatenate([x[:, i : i + height] for i in range(3)], -1)
-        columns = jnp.concatenate([grad[:, :, 2 - j : 2 - j + width] for j in range(3)], -1)
-        return _sum_over_pixels(rows, columns).reshape(3, inputs, 3, outputs).swapaxes(1, 2)
+        # The barriers keep each step a plain copy: fused into one, they are not vectorised.
+        x = lax.optimization_barrier(x.reshape(-1, inputs).T).reshape(inputs, -1, height, width)
+        x, grad = lax.optimization_barrier([jnp.pad(array, ((0, 0), (0, 0), (1, 1), (0, 0))) for array in (x, grad)])
+        rows = jnp.stack([x[:, :, i : i + height] for i in range(3)])
+        columns = jnp.stack([grad[:, :, 2 - j : 2 - j + width] for j in range(3)], 3)
+        rows, columns = lax.optimization_barrier((rows, columns))
+        taps = jnp.matmul(
+            rows.reshape(3 * inputs, -1), columns.reshape(-1, 3 * outputs), preferred_element_type=jnp.float32
+        )
+        return taps.reshape(3, inputs, 3, outputs).swapaxes(1, 2)
     x = jnp.pad(x, ((0, 0), *padding, (0, 0)))
-    taps = [x[:, i::stride, j::stride][:, :height, :width] for i in range(3) for j in range(3)]
-    return _sum_over_pixels(jnp.concatenate(taps, -1), grad).reshape(3, 3, inputs, outputs)
-
-
-def _sum_over_pixels(a: Array, b: Array) -> Array:
-    a, b = a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
-    return jnp.matmul(a.T, b, preferred_element_type=jnp.float32)
+    shifted = [x[:, i::stride, j::stride][:, :height, :width] for i in range(3) for j in range(3)]
+    patches = jnp.concatenate(shifted, -1).reshape(-1, 9 * inputs)
+    return jnp.matmul(patches.T, grad.reshape(-1, outputs), preferred_element_type=jnp.float32).reshape(
+        3, 3, inputs, outputs
+    )
 
 
 _convolve_3x3.defvjp(_forward_and_inputs, _backward)

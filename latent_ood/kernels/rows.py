@@ -24,9 +24,8 @@ def as_rows(values: Any, name: str) -> np.ndarray:
     if rows.dtype != dtype or not rows.flags.c_contiguous:
         rows = map_rows(lambda block: np.ascontiguousarray(block, dtype), rows)
     ones = np.ones(rows.shape[1], dtype)
-    with np.errstate(all="ignore"):
-        suspects = np.flatnonzero(~np.isfinite(rows @ ones))  # a product is the quickest pass, but can overflow
-    for row in suspects:
+    sums = map_rows(lambda block: block @ ones, rows)  # the quickest pass, but it can overflow
+    for row in np.flatnonzero(~np.isfinite(sums)):
         if not np.isfinite(rows[row]).all():
             raise InputError(f"{name} has NaN or infinity in row {row}")
     return rows
@@ -100,7 +99,7 @@ def unit_rows(rows: np.ndarray) -> np.ndarray:
 
 
 def row_identities(*matrices: np.ndarray) -> list[np.ndarray]:
-    """A number for each row of each matrix. Rows that are equal in float32 get the same one, and others all but never."""
+    """A number for each row of each matrix. Rows that are equal in float32 share one, and others all but never."""
     factors = np.random.RandomState(0).randint(1, 2**63, matrices[0].shape[1], np.uint64) | np.uint64(1)
 
     def hashed(rows: np.ndarray, step: int) -> np.ndarray:

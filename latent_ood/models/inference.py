@@ -30,7 +30,7 @@ def round_size(pixels: int) -> int:
 
 def run_batches(network: nn.Module, variables: dict[str, Any], inputs: np.ndarray) -> Any:
     """Deals batches of one shape to all devices in turn, and joins their outputs."""
-    size = _batch_size(inputs.shape[1] * inputs.shape[2])
+    size = _batch_size(inputs.shape[1] * inputs.shape[2]) if len(inputs) != 1 else 1
     starts = range(0, max(len(inputs), 1), size)
     copies = [jax.device_put(variables, device) for device in jax.local_devices()[: len(starts)]]
     outputs: list[Any] = []

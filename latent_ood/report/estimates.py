@@ -30,7 +30,7 @@ def beside_outliers(saved: Saved) -> Table:
             "90% interval": "–" if np.isnan(low) else f"{100 * low:.0f} to {100 * high:.0f}",
         } | {x: cell(100 * saved.values("accuracy_estimate", name, method=x).mean(), ".1f") for x in _METHODS[1:]}
     caption = (
-        "Percent, as the mean over seeds. Outliers are by kNN under the conformal threshold. The estimates use no label "
+        "Percent, as the mean over seeds. Outliers are by kNN under the conformal threshold. Estimates use no label "
         f"of the set, only those of {saved.title(saved.summary['source'])}; the last columns are published estimators. "
         "They take every image to be of some known class, and need 30 images."
     )
@@ -116,7 +116,7 @@ def under_shifts(saved: Saved) -> list[Table]:
             ("90% interval", "median width"): f"{100 * part.width.median():.1f}",
         }
 
-    rows = {}
+    rows: dict[tuple[str, str], dict[tuple[str, str], str]] = {}
     for mix, part in cases.groupby("mix", sort=False):
         rows |= {(mix, kind): summary(own) for kind, own in part.groupby("kind", sort=False)}
         rows[mix, "all shifts"] = summary(part[part.kind != "none"])

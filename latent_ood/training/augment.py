@@ -42,7 +42,7 @@ def augment_chip(
     noise_probability: float,
     symmetries: int,
 ) -> Array:
-    """A symmetry, a shift, a change of contrast, then perhaps noise. The paper's recipe is noise alone, on every chip."""
+    """A symmetry, a shift, a change of contrast, then perhaps noise. The paper has noise alone, on every chip."""
     shift_key, contrast_key, noise_key, coin_key = jax.random.split(key, 4)
     image = random_symmetry(jax.random.fold_in(shift_key, 2**31), image.astype(jnp.float32), symmetries)
     image = random_shift(shift_key, image, max_shift) if max_shift else image

@@ -38,9 +38,8 @@ def last_good_epoch(folder: Path) -> int:
         except InputError:
             shutil.rmtree(aside := folder / f"{epoch}.damaged", ignore_errors=True)
             (folder / str(epoch)).rename(aside)
-            tqdm.write(
-                f"checkpoint {folder / str(epoch)} is damaged; going back to epoch {max(saved_epochs(folder), default=0)}"
-            )
+            before = max(saved_epochs(folder), default=0)
+            tqdm.write(f"checkpoint {folder / str(epoch)} is damaged; going back to epoch {before}")
     return 0
 
 

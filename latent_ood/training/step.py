@@ -105,7 +105,8 @@ def batch_rows(recipe: Recipe, size: int, outliers: int, seed: Array, step: Arra
 
 def take_rows(examples: Examples, chosen: Any, drawn: Any) -> Examples:
     """On the device or on the host, wherever the examples are."""
-    return Examples(*(part[chosen] for part in examples[:3]), None if drawn is None else examples.outliers[drawn])
+    outliers = None if drawn is None else examples.outliers[drawn]
+    return Examples(examples.inputs[chosen], examples.labels[chosen], examples.weights[chosen], outliers)
 
 
 def train_step(recipe: Recipe, count: int, state: State, batch: Examples) -> tuple[State, dict[str, Array]]:

@@ -81,13 +81,21 @@ def _serve(pipe: Connection) -> None:
 
 
 def run(cases: Iterable[Case], rounds: int) -> Iterator[dict[str, Any]]:
-    context, pipes = multiprocessing.get_context("spawn"), {}
+    pipes: dict[str, Connection] = {}
+    try:
+        yield from _run(cases, rounds, pipes)
+    finally:
+        pipes.clear()
+
+
+def _run(cases: Iterable[Case], rounds: int, pipes: dict[str, Connection]) -> Iterator[dict[str, Any]]:
+    context = multiprocessing.get_context("spawn")
     for case in cases:
         if case.fresh:
             pipes.clear()  # closing a pipe ends its process
         for name in case.sides.keys() - pipes.keys():
             pipes[name], theirs = context.Pipe()
-            context.Process(target=_serve, args=(theirs,), daemon=True).start()
+            context.Process(target=_serve, args=(theirs,)).start()  # as a daemon, scikit-learn would use one core
             theirs.close()
         runs, failures, began = {name: [] for name in case.sides}, {}, time.monotonic()
         for turn in range(1 + rounds):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from importlib.util import find_spec
 from numbers import Integral
 from typing import Any
 
@@ -13,7 +14,7 @@ from latent_ood.kernels.knn import sketch
 from latent_ood.kernels.knn.proof import Shortlist, rounding, shortlist_length
 from latent_ood.kernels.knn.scan import Scan
 from latent_ood.kernels.rows import as_rows, blocks, map_rows, squared_norms
-from latent_ood.parallel import in_parallel, usable_cores
+from latent_ood.parallel import in_parallel, plain_blas, usable_cores
 
 _BLOCK_SIZE = 16_384
 _LEAST_DEVICE_WORK = 2**33  # multiplications; less is done before a device has compiled
@@ -107,12 +108,19 @@ class Index:
         return map_rows(lambda block: squared_norms(block.astype(np.float32, copy=False)) / 2, self.rows)
 
     @cached_property
-    def _sketched(self) -> tuple[sketch.Basis, np.ndarray] | None:
-        basis = sketch.fit_basis(self.rows)
-        return None if basis is None else (basis, basis.sketch(self.rows))
+    def _basis(self) -> sketch.Basis:
+        return sketch.fit_basis(self.rows)
+
+    @cached_property
+    def _sketches(self) -> np.ndarray:
+        return self._basis.sketch(self.rows)
 
     @cached_property
     def _on_devices(self) -> Any:
+        if not (
+            self._devices or find_spec("jax_plugins") or find_spec("libtpu")
+        ):  # no accelerator, so spare the import
+            return None
         import jax
 
         from latent_ood.kernels.knn.device import DeviceReference
@@ -122,7 +130,7 @@ class Index:
 
     def _rescaling(self, queries: np.ndarray) -> int:
         """Squares must fit float32. Scaling by a power of two is exact, and 2^50 leaves the most room below."""
-        if 2.0**-30 < max(self._half_norms.max(), squared_norms(queries).max()) < 2.0**100:
+        if 2.0**-30 < max(self._half_norms.max(), map_rows(squared_norms, queries).max()) < 2.0**100:
             return 0
         peaks = map_rows(lambda block: np.abs(block).max(1), self.rows)
         exponent = math.frexp(max(np.abs(queries).max(), peaks.max()))[1]
@@ -143,10 +151,13 @@ class Index:
         """Searches each group of queries for which the bounds rule out enough, and returns the others' numbers."""
         (count, width), last = self.rows.shape, max(scan.ks)
         seeds = max(2 * last + 8, int(2 * count**0.5))
-        if len(queries) < 4 * sketch.GROUP or width < 64 or count < max(2048, width, 4 * seeds) or not self._sketched:
+        if len(queries) < 4 * sketch.GROUP or width < 64 or count < max(2048, width, 4 * seeds):
             return np.arange(len(queries))
-        basis, reference = self._sketched
-        sketches = basis.sketch(queries)
+        with plain_blas():
+            if not sketch.is_worthwhile(self._basis, queries, self.rows, last):
+                return np.arange(len(queries))
+            reference, sketches = self._sketches, self._basis.sketch(queries)
+            groups = sorted(sketch.similar_groups(sketches), key=len, reverse=True)
 
         def search(group: np.ndarray) -> np.ndarray:
             own, first = queries[group], sketch.nearest_to_group(sketches[group], reference, seeds)
@@ -160,7 +171,7 @@ class Index:
             out[0][group], out[1][group] = scan.settle(own, shortlist, np.concatenate([first, others]), None)
             return group[:0]
 
-        return np.concatenate(in_parallel(search, sketch.similar_groups(sketches)))
+        return np.concatenate(in_parallel(search, groups))
 
     def _search_all(self, scan: Scan, queries: np.ndarray, chosen: np.ndarray, out: tuple[np.ndarray, ...]) -> None:
         def search(part: slice) -> None:
@@ -169,4 +180,9 @@ class Index:
             out[0][at], out[1][at] = scan.settle(own, scan.shortlist(own, None, None), None, None)
 
         if len(chosen):
-            in_parallel(search, blocks(len(chosen), min(1024, max(64, -(-len(chosen) // usable_cores())))))
+            in_parallel(
+                search,
+                blocks(
+                    len(chosen), min(max(1024, 2**19 // len(self.rows)), max(64, -(-len(chosen) // usable_cores())))
+                ),
+            )

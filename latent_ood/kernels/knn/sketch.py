@@ -4,6 +4,7 @@ A point's sketch is its coordinates along them, and the length of what is left. 
 least that of their points. A latent's spectrum falls steeply, so that rules most rows out for a group of like queries.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from latent_ood.kernels.rows import blocks, map_rows, squared_norms
 
 GROUP = 128  # queries
 _SAMPLE = 1024
-_LEAST_VARIANCE = 0.5  # the share that the directions must hold, for the bounds to be worth their cost
+_MOST_SURVIVING = 0.1  # of the rows, for one query; a group of them keeps several times as many
 
 
 class Basis(NamedTuple):
@@ -33,18 +34,31 @@ class Basis(NamedTuple):
         return map_rows(of_block, rows, least=512)
 
 
-def fit_basis(reference: np.ndarray) -> Basis | None:
-    """By subspace iteration on a sample. None where the spectrum is too flat."""
-    rng, depth = np.random.default_rng(0), reference.shape[1] // 8
-    sample = reference[np.sort(rng.choice(len(reference), min(len(reference), max(_SAMPLE, 8 * depth)), replace=False))]
+def _sample(rows: np.ndarray, count: int) -> np.ndarray:
+    return rows[np.sort(np.random.default_rng(0).choice(len(rows), min(len(rows), count), replace=False))]
+
+
+def fit_basis(reference: np.ndarray) -> Basis:
+    """By subspace iteration on a sample."""
+    sample = _sample(reference, _SAMPLE)
     mean = sample.mean(0)
     sample = (sample - mean).astype(np.float32)
     sample /= np.abs(sample).max() or 1
-    directions = sample[rng.choice(len(sample), depth, replace=False)].T
-    for _ in range(2):
-        directions = np.linalg.qr((sample.T @ (sample @ directions)).astype(np.float64))[0].astype(np.float32)
-    kept = np.square(sample @ directions).sum() > _LEAST_VARIANCE * np.square(sample).sum()
-    return Basis(mean, directions) if kept else None
+    directions = _sample(sample, reference.shape[1] // 8).T
+    for dtype in (np.float32, np.float64):
+        directions = np.linalg.qr((sample.T @ (sample @ directions)).astype(dtype))[0].astype(np.float32)
+    return Basis(mean, directions)
+
+
+def is_worthwhile(basis: Basis, queries: np.ndarray, reference: np.ndarray, k: int) -> bool:
+    """Whether the bounds rule out enough for a few of the queries, on a sample of the reference."""
+    rows = _sample(queries, 32), reference[:: len(reference) // _SAMPLE][-_SAMPLE:]
+    (own, others), (centered, other_centered) = map(basis.sketch, rows), (x - basis.mean for x in rows)
+    exact, bounds = centered @ other_centered.T - others[:, -2], own[:, :-2] @ others[:, :-2].T - others[:, -2]
+    rank = 2 + k * len(others) // len(reference)
+    return np.median((bounds >= np.partition(exact, -rank)[:, -rank, None]).mean(1)) < _MOST_SURVIVING + rank / len(
+        others
+    )
 
 
 def similar_groups(sketches: np.ndarray) -> list[np.ndarray]:
@@ -52,13 +66,16 @@ def similar_groups(sketches: np.ndarray) -> list[np.ndarray]:
     points = sketches[:, : min(32, sketches.shape[1] - 3)].copy()
     centers = points[np.random.default_rng(0).choice(len(points), -(-len(points) // GROUP), replace=False)]
     for _ in range(3):
-        offsets = squared_norms(centers) / 2
-        nearest = map_rows(lambda block, c=centers, o=offsets: (block @ c.T - o).argmax(1).astype(np.uint16), points)
+        nearest = map_rows(partial(_nearest_center, centers), points)
         order, sizes = np.argsort(nearest, kind="stable"), np.bincount(nearest)
         sizes = sizes[sizes > 0]
         starts = np.cumsum(sizes) - sizes
         centers = np.add.reduceat(points[order], starts) / sizes[:, None].astype(np.float32)
     return [group[part] for group in np.split(order, starts[1:]) for part in blocks(len(group), 4 * GROUP)]
+
+
+def _nearest_center(centers: np.ndarray, points: np.ndarray) -> np.ndarray:
+    return (points @ centers.T - squared_norms(centers) / 2).argmax(1).astype(np.uint16)  # which sorts fastest
 
 
 def nearest_to_group(queries: np.ndarray, reference: np.ndarray, count: int) -> np.ndarray:

@@ -42,7 +42,7 @@ def accuracy_rows(seed: int, images: ImageSet, embedding: Embedding) -> list[Row
 
 
 def all_scores(data: ShiftData, embeddings: Mapping[str, Embedding], analysis: ConfigDict) -> Scores:
-    """The paper's kNN at each k, from one search, with the reference's own left out in turn; then the other detectors."""
+    """The paper's kNN at each k, with the reference's rows left out in turn; then the other detectors."""
     reference = replace(embeddings[data.reference.name], labels=data.reference.labels)
     parts = {each.name: embeddings[each.name] for each in data.analysed if each is not data.reference}
     queries, ends = combine(list(parts.values()), np.concatenate), np.cumsum([len(part) for part in parts.values()])

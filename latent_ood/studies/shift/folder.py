@@ -69,9 +69,9 @@ def load_folder(config: ConfigDict) -> ShiftData:
             tests.append(as_set(name, title, photos[~known], f"{source}/"))
     notes[:0] = [
         f"Classes: {', '.join(classes)}.",
-        f"The images are split into {len(train)} for training, {len(validation.ids)} for validation and {len(test.ids)} "
-        f"held out as a test. The conformal threshold is cross-fitted over the last two in {config.analysis.folds} folds, "
-        "so that no image helps to set its own.",
+        f"The images are split into {len(train)} for training, {len(validation.ids)} for validation and "
+        f"{len(test.ids)} held out as a test. The conformal threshold is cross-fitted over the last two in "
+        f"{config.analysis.folds} folds, so that no image helps to set its own.",
     ]
     return ShiftData(
         classes=classes,
