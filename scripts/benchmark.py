@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--match", default="", help="only the cases whose name holds this text")
     parser.add_argument("--data", type=Path)
     parser.add_argument("--cache", type=Path, default=platformdirs.user_cache_path("latent_ood") / "benchmark")
-    parser.add_argument("--rounds", type=int, default=5, help="warm timings of each side; long cases take fewer")
+    parser.add_argument("--rounds", type=int, default=3, help="warm timings of each side; long cases take fewer")
     parser.add_argument("--small", action="store_true", help="rehearse the gpu group on a CPU")
     parser.add_argument("--json", type=Path, help="also write the results here, after each case")
     args = parser.parse_args()

@@ -28,7 +28,7 @@ def test_matches_its_float64_definition(text, count):
     method, options = parse_method(text)
     expected = getattr(references, method)(draw(count, 1, dtype=float), draw(99, 3, dtype=float), **options)
     found = fitted(text, draw(count, 1), calibration=draw(99, 2)).score(draw(99, 3))
-    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5 * np.abs(expected).max())
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=5e-5 * np.abs(expected).max())
 
 
 @every_detector

@@ -19,7 +19,7 @@ import numpy as np
 from latent_ood.parallel import usable_cores
 
 Work = Callable[[], Any]  # does the job once, and returns its answer
-_LONG_SECONDS = 60  # a case that has run this long stops after two warm rounds
+_LONG_SECONDS = 30  # a case that has run this long stops after two warm rounds
 _PACKAGES = ("jax", "numpy", "faiss-cpu", "torch", "pytorch-ood", "keras", "tensorflow")
 
 
