@@ -9,6 +9,7 @@ it, points and images are synthetic. Each side runs in a process of its own, wit
 import argparse
 import importlib
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -23,7 +24,7 @@ GROUPS = ("knn", "detectors", "training", "embedding", "features", "gpu")
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"{', '.join(GROUPS)}; by default all but gpu")
-    parser.add_argument("--match", default="", help="only the cases whose name holds this text")
+    parser.add_argument("--match", default="", help="only the cases whose name has this pattern")
     parser.add_argument("--data", type=Path)
     parser.add_argument("--cache", type=Path, default=platformdirs.user_cache_path("latent_ood") / "benchmark")
     parser.add_argument("--rounds", type=int, default=3, help="warm timings of each side; long cases take fewer")
@@ -37,7 +38,7 @@ def main() -> None:
     print(results["machine"], f"{results['data']} data", flush=True)
     for group in args.groups or GROUPS[:-1]:
         cases = importlib.import_module(f"benchmarks.{group}").cases(harness.Inputs(args.data, args.cache, args.small))
-        for result in harness.run((case for case in cases if args.match in case.name), args.rounds):
+        for result in harness.run((case for case in cases if re.search(args.match, case.name)), args.rounds):
             results["cases"].append({"group": group} | result)
             print(harness.described(result, results["machine"]["gflops"]), flush=True)
             if args.json:

@@ -14,7 +14,7 @@ def fit(reference: Embedding, *, quantile: float = 0.9) -> State:
     rows = reference.need("features")
     values = rows[:: -(-rows.size // _MOST_VALUES)].flatten()
     rank = int(option("quantile", quantile, 0, 1) * (len(values) - 1))
-    values.partition(rank)
+    values.sort()  # `partition` is several times slower when most values are 0
     return {"ceiling": np.array(values[rank])}
 
 

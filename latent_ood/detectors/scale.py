@@ -19,7 +19,7 @@ def score(state: State, inputs: Embedding) -> np.ndarray:
     head, smaller = inputs.need("head"), int(state["smaller"])
 
     def of_block(block: np.ndarray) -> np.ndarray:
-        largest = np.partition(block, smaller, 1)[:, smaller:].sum(1)
+        largest = np.sort(block, 1)[:, smaller:].sum(1)
         ratio = np.where(largest > 0, block.sum(1) / largest, 1)
         return -log_sum_exp(np.exp(ratio)[:, None] * (block @ head.weights) + head.bias)
 

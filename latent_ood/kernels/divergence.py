@@ -31,8 +31,8 @@ def _spanning_tree(points: np.ndarray) -> np.ndarray:
     """Each point's parent, by Prim's algorithm. SciPy's version sorts all pairs, and drops edges of length 0."""
     points = points - points.mean(0)
     norms = np.square(points).sum(1)
-    # One product is far quicker than one a row, while its result fits in 512 MB.
-    products = points @ points.T if len(points) <= 8192 else None
+    # One product is far quicker than one a row, while its result fits in about 1 GB.
+    products = points @ points.T if len(points) <= 12_000 else None
     parents, gaps, newest = np.zeros(len(points), int), np.full(len(points), np.inf), 0
     for _ in range(len(points) - 1):
         own_norm, norms[newest], gaps[newest] = norms[newest], np.inf, np.inf  # no edge leads back to it

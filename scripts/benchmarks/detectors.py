@@ -84,9 +84,9 @@ def _prepared(side: Any, inputs: Inputs, width: int, text: str) -> Work:
 def _ranks_agree(text: str, answers: dict[str, Any]) -> tuple[bool, str]:
     from scipy.stats import spearmanr
 
-    # Its Mahalanobis has no shrinkage, and its softmax rounds to 1.
+    # Its Mahalanobis has no shrinkage, and its GEN clamps probabilities at 1e-7.
     correlation = spearmanr(*(scores for scores, _ in answers.values())).statistic
-    return correlation > (0.8 if "mahalanobis" in text else 0.99), f"rank correlation {correlation:.4f}"
+    return correlation > (0.95 if text.startswith(("mahalanobis", "gen")) else 0.99), f"rank correlation {correlation:.4f}"
 
 
 def cases(inputs: Inputs) -> Iterator[Case]:

@@ -73,6 +73,7 @@ def cases(inputs: Inputs) -> Iterator[Case]:
     (folder := inputs.cache.resolve() / "features").mkdir(parents=True, exist_ok=True)
     for name in ("train", "detect"):
         yield Case(f"{name} --help", {"ours": partial(_command, name, "--help")})
+    yield Case("evaluate on the demo, with its report", {"ours": partial(_report, folder, 1)})
     jobs: list[tuple[str, Callable[[Path, int], Work], int]] = [
         ("detect fit, rows of .npy", _fit, 10_000),
         ("detect score with an accuracy estimate, rows of .npz", partial(_score, "npz"), 1000),
@@ -82,7 +83,6 @@ def cases(inputs: Inputs) -> Iterator[Case]:
         ("henze_penrose, rows a side", _divergence, 500),
         ("estimate_accuracy, rows", _accuracy, 10_000),
         ("writing and verifying a checkpoint, weights", _checkpoint, 276_000),
-        ("evaluate on the demo, seeds", _report, 1),
     ]
     for name, prepare, count in jobs:
         for size in (count, 10 * count):
