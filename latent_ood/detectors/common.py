@@ -56,7 +56,7 @@ def mean_row(rows: np.ndarray, chosen: np.ndarray | None = None) -> np.ndarray:
     """In float64, from sums of few enough rows to need no more than their own type."""
     count = len(rows if chosen is None else chosen)
     parts = (rows[part if chosen is None else chosen[part]] for part in blocks(count, 256))
-    return np.sum([np.ones(len(part), rows.dtype) @ part for part in parts], 0, np.float64) / count
+    return np.array([np.ones(len(part), rows.dtype) @ part for part in parts], np.float64).sum(0) / count
 
 
 def scatter(rows: np.ndarray, centers: np.ndarray, index: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:

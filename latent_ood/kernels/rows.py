@@ -100,7 +100,7 @@ def unit_rows(rows: np.ndarray) -> np.ndarray:
 
 def row_identities(*matrices: np.ndarray) -> list[np.ndarray]:
     """A number for each row of each matrix. Rows that are equal in float32 share one, and others all but never."""
-    factors = np.random.RandomState(0).randint(1, 2**63, matrices[0].shape[1], np.uint64) | np.uint64(1)
+    factors: Any = np.random.RandomState(0).randint(1, 2**63, matrices[0].shape[1], np.uint64) | np.uint64(1)
 
     def hashed(rows: np.ndarray, step: int) -> np.ndarray:
         bits = (rows[:, ::step].astype(np.float32) + np.float32(0)).view(np.uint32)  # adding 0 joins 0 and -0

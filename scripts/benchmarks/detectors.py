@@ -86,7 +86,9 @@ def _ranks_agree(text: str, answers: dict[str, Any]) -> tuple[bool, str]:
 
     # Its Mahalanobis has no shrinkage, and its GEN clamps probabilities at 1e-7.
     correlation = spearmanr(*(scores for scores, _ in answers.values())).statistic
-    return correlation > (0.95 if text.startswith(("mahalanobis", "gen")) else 0.99), f"rank correlation {correlation:.4f}"
+    return correlation > (
+        0.95 if text.startswith(("mahalanobis", "gen")) else 0.99
+    ), f"rank correlation {correlation:.4f}"
 
 
 def cases(inputs: Inputs) -> Iterator[Case]:
