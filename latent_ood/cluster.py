@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from latent_ood.errors import InputError
+from latent_ood.errors import InputError, Stopped
 
 _SUCCESS = "."
 
@@ -35,11 +35,14 @@ class Cluster(NamedTuple):
             return
         try:
             yield
+            self.client.key_value_set(f"latent_ood/{stage}/{self.rank}", _SUCCESS)
+            outcomes = self._outcomes(stage)
         except BaseException as error:
-            self.client.key_value_set(f"latent_ood/failed/{self.rank}", _SUCCESS)
-            self._meet(stage, (str(error) or type(error).__name__).encode(errors="replace").decode())
+            reason = (str(error) or type(error).__name__).encode(errors="replace").decode()
+            self.client.key_value_set(f"latent_ood/failed/{self.rank}", reason)
+            self._outcomes(stage)  # the others may still be saving
             raise
-        if failures := [(rank, text) for rank, text in enumerate(self._meet(stage, _SUCCESS)) if text != _SUCCESS]:
+        if failures := [(rank, text) for rank, text in sorted(outcomes.items()) if text != _SUCCESS]:
             raise InputError("process {} stopped: {}".format(*failures[0]))
 
     def others_failed(self) -> bool:
@@ -50,11 +53,10 @@ class Cluster(NamedTuple):
             int(key.rpartition("/")[2]): text for key, text in self.client.key_value_dir_get(f"latent_ood/{folder}")
         }
 
-    def _meet(self, stage: str, outcome: str) -> list[str]:
-        self.client.key_value_set(f"latent_ood/{stage}/{self.rank}", outcome)
-        while len(outcomes := self._values(stage)) < self.size:  # a blocking call would not hear Ctrl-C
-            time.sleep(0.2)
-        return [outcomes[rank] for rank in range(self.size)]
+    def _outcomes(self, stage: str) -> dict[int, str]:
+        while len(outcomes := self._values(stage) | self._values("failed")) < self.size:
+            time.sleep(0.2)  # a blocking call would not hear a signal
+        return outcomes
 
     def watch(self, patience: float, leaving: threading.Event) -> None:
         """Ends this process with one line when another falls silent, before JAX ends it with a stack dump."""
@@ -71,6 +73,10 @@ class Cluster(NamedTuple):
                 return
 
 
+def _stop(number: int, frame: Any) -> None:
+    raise Stopped(number)
+
+
 @contextmanager
 def joined(coordinator: str | None, size: int | None, index: int | None, timeout: int) -> Iterator[Cluster]:
     """Under `srun` or `mpirun`, JAX finds whatever is not given. Otherwise, with no coordinator, this runs alone."""
@@ -80,6 +86,8 @@ def joined(coordinator: str | None, size: int | None, index: int | None, timeout
         return
     if not launched and (coordinator is None or size is None or index is None or not 0 <= index < size):
         raise InputError("without srun or mpirun, give --coordinator, --num-processes and a --process-id below that")
+    if timeout < 1:
+        raise InputError(f"--heartbeat must be at least 1, not {timeout}")
     import jax
     from jax._src.distributed import global_state  # its store of keys has no public name
 
@@ -97,7 +105,7 @@ def joined(coordinator: str | None, size: int | None, index: int | None, timeout
         )
     except (ValueError, RuntimeError) as error:
         raise InputError(f"cannot join the other processes: {error}") from error
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # JAX has set a handler that only takes note of it
+    signal.signal(signal.SIGTERM, _stop)  # JAX's handler only takes note, and none would end process 0 too soon
     cluster, leaving = Cluster(jax.process_index(), jax.process_count(), global_state.client), threading.Event()
     watcher = threading.Thread(target=cluster.watch, args=(timeout, leaving), daemon=True)
     watcher.start()

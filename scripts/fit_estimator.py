@@ -2,7 +2,8 @@
 
     pip install ".[test]" && python scripts/fit_estimator.py --data=DATA
 
-DATA holds `mstar10`, `ucmerced` and `coil100_part`. It takes about 35 minutes of one core, most of it to train the
+DATA holds `mstar10`, `ucmerced` and `coil100` (the shipped weights saw 17 of its objects).
+It takes about 35 minutes of one core, most of it to train the
 pool of classifiers, which is kept. The printed figures are cross-validated over kinds of shift.
 """
 

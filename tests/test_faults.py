@@ -164,6 +164,7 @@ def test_a_lost_process_ends_the_other_and_mpirun_finishes_the_run(
     if not shutil.which("mpirun"):
         pytest.skip("Open MPI is not installed")
     mpirun = ["mpirun", "-n", "2", "--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo"]
+    mpirun += ["--bind-to", "none"]  # on another number of cores, sums round otherwise
     train = [sys.executable, "-m", "latent_ood.train", f"--workdir={tmp_path}", *arguments, coordinator]
     result = subprocess.run([*mpirun, *train], env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0 and result.stdout.count("report: ") == 1, result.stderr[-3000:]
@@ -178,6 +179,16 @@ def test_two_processes_share_the_seeds_and_one_error_reaches_both(finished, argu
     other_data = f"--config.data.root={write_mstar(tmp_path / '.other', train=70)}"
     for each in two_processes(command, coordinator, f"--workdir={tmp_path}", *arguments, other_data):
         assert (result := each.result(60)).returncode == 2 and "differs from what" in result.stderr
+
+
+def test_a_signal_to_one_process_makes_both_save(arguments, command, coordinator, tmp_path):
+    endless = ["--config.train.epochs=1000000", "--config.run.checkpoint_seconds=1e6"]
+    first, second = two_processes(command, coordinator, f"--workdir={tmp_path}", *arguments, *endless)
+    with first, second:
+        wait_until(lambda: min(logged_epochs(tmp_path, seed) for seed in (0, 1)) > 2, first, second)
+        os.kill(first.process.pid, signal.SIGTERM)
+        assert [each.result(30).returncode for each in (first, second)] == [143, 2]
+    assert all(checkpoints.saved_epochs(tmp_path / f"checkpoints/seed_{seed}") for seed in (0, 1))
 
 
 def test_the_slurm_script_passes_its_arguments_to_train(tmp_path):

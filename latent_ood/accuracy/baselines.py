@@ -1,9 +1,10 @@
 """The published estimators. Those on probabilities first scale the temperature on the source, as their authors do."""
 
 import numpy as np
+from scipy import optimize
 from scipy.special import entr
 
-from latent_ood.accuracy.batch import Batch, Estimate, fit_temperature, softmax, transport_offsets
+from latent_ood.accuracy.batch import Batch, Estimate, fit_temperature, softmax
 from latent_ood.errors import InputError
 
 
@@ -35,7 +36,7 @@ def agreement(batch: Batch) -> Estimate:
 def cot(batch: Batch) -> Estimate:
     """Lu et al. 2023: 1 less the cost of moving the probabilities onto one-hot labels in the classes' shares."""
     probabilities, shares = _probabilities(batch)[0], batch.shares
-    offsets = transport_offsets(probabilities, shares, 1 / 300)
+    offsets = _transport_offsets(probabilities, shares, 1 / 300)
     return Estimate(float((probabilities - offsets).max(1).mean() + shares @ offsets))
 
 
@@ -47,3 +48,20 @@ def dispersion(batch: Batch) -> Estimate:
     members = (centered[predictions == label] for label in np.unique(predictions))
     spread = sum(len(rows) * np.square(rows.mean(0)).sum() for rows in members) / (batch.logits.shape[2] - 1)
     return Estimate(float(np.log(max(spread, 1e-9 * np.square(centered).sum(), 1e-300))))
+
+
+def _transport_offsets(gains: np.ndarray, shares: np.ndarray, softness: float) -> np.ndarray:
+    """Offsets [classes] under which a softmax of (gains - offsets) / softness gives each class its share.
+
+    They solve the dual of entropic optimal transport. `gains` lie in [0, 1], and `softness` is at least 1/300.
+    """
+    kernel = np.exp((gains.astype(np.float64) - 1) / softness)
+
+    def dual(offsets: np.ndarray) -> tuple[float, np.ndarray]:
+        factors = np.exp(-offsets)
+        totals = kernel @ factors
+        return np.log(totals).mean() + shares @ offsets, shares - factors * (1 / totals @ kernel) / len(kernel)
+
+    bounds = [(0, 1.1 / softness)] * len(shares)
+    start = np.full(len(shares), 0.5 / softness)
+    return softness * optimize.minimize(dual, start, jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-7).x

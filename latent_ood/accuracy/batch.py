@@ -1,4 +1,4 @@
-"""What every estimator takes, and the two fits that they share."""
+"""What every estimator takes, and the temperature that they share."""
 
 from typing import NamedTuple
 
@@ -49,20 +49,3 @@ def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
     low, high = np.log([0.01, 100])
     best = low if slope(low) >= 0 else high if slope(high) <= 1e-9 else optimize.brentq(slope, low, high, xtol=1e-4)
     return spread / float(np.exp(best))
-
-
-def transport_offsets(gains: np.ndarray, shares: np.ndarray, softness: float) -> np.ndarray:
-    """Offsets [classes] under which a softmax of (gains - offsets) / softness gives each class its share.
-
-    They solve the dual of entropic optimal transport. `gains` lie in [0, 1], and `softness` is at least 1/300.
-    """
-    kernel = np.exp((gains.astype(np.float64) - 1) / softness)
-
-    def dual(offsets: np.ndarray) -> tuple[float, np.ndarray]:
-        factors = np.exp(-offsets)
-        totals = kernel @ factors
-        return np.log(totals).mean() + shares @ offsets, shares - factors * (1 / totals @ kernel) / len(kernel)
-
-    bounds = [(0, 1.1 / softness)] * len(shares)
-    start = np.full(len(shares), 0.5 / softness)
-    return softness * optimize.minimize(dual, start, jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-7).x

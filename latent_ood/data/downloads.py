@@ -19,12 +19,15 @@ class Archive(NamedTuple):
 
     def fetch(self, scratch: Path) -> Path:
         import pooch
+        from tqdm import tqdm
 
         if not self.url.startswith(("http://", "https://")):
             raise InputError(f"{self.url} is not an http or https address")
         pooch.get_logger().setLevel("WARNING")
         try:
-            archive = pooch.retrieve(self.url, f"sha256:{self.sha256}", "archive.zip", scratch, progressbar=True)
+            with tqdm(total=1, unit="B", unit_scale=True) as progress:  # pooch's own would outlive an error
+                downloader = pooch.HTTPDownloader(progressbar=progress)
+                archive = pooch.retrieve(self.url, f"sha256:{self.sha256}", "archive.zip", scratch, None, downloader)
         except ValueError as error:
             raise InputError(f"{self.url} does not have the expected SHA-256, {self.sha256}") from error
         except OSError as error:

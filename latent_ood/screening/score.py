@@ -23,7 +23,7 @@ _MOST_SAMPLED = 5000
 class Screened:
     columns: dict[str, list[Any]]  # of scores.csv
     listing: Listing | None  # if the inputs are images
-    sample: Embedding | None  # evenly spaced inputs, if the detector can estimate their accuracy
+    sample: Embedding | None  # random inputs, if the detector can estimate their accuracy
 
 
 def score(detector: Detector, source: str, table: TableOptions, fdr: float | None) -> Screened:
@@ -31,6 +31,7 @@ def score(detector: Detector, source: str, table: TableOptions, fdr: float | Non
     if fdr is not None:
         detector.discoveries_among(np.empty(0), fdr)  # refuses now what it would refuse afterwards
     listing, columns, sample = None, dict[str, list[Any]](), []
+    rng = np.random.default_rng(0)
     if holds_features(source):
         parts: Iterable[Embedding] = [
             table.read(source, TableOptions(**detector.notes.get("table", {})), labelled=False)
@@ -50,8 +51,7 @@ def score(detector: Detector, source: str, table: TableOptions, fdr: float | Non
                 knn.search(detector.gallery, detector.checked(part))[1]
             ]
         if detector.source and (inputs := detector.checked(part)).has_logits:
-            step = 1 + len(listing.ids if listing else part) // _MOST_SAMPLED
-            sample.append(inputs[-len(columns.get("id", ())) % step :: step])
+            sample.append(inputs[rng.random(len(part)) * len(listing.ids if listing else part) < _MOST_SAMPLED])
         for name, values in found.items():
             if values is not None:
                 columns.setdefault(name, []).extend(values.tolist())

@@ -44,7 +44,7 @@ class Suite:
     ) -> Iterator[Row]:
         for name in self.images:
             for mix, chosen in shifts.class_mixes(self.labels, np.random.RandomState(zlib.crc32(name.encode()))):
-                if len(chosen) >= FEWEST_ROWS:
+                if min(len(chosen), len(source_labels)) >= FEWEST_ROWS:
                     correct = embeddings[name].logits.argmax(1) == self.labels
                     yield Row("accuracy", correct[chosen].mean(), seed, f"{name}_{mix}")
                     rows = estimate_rows(seed, embeddings, name, source, source_labels, others, chosen)

@@ -88,13 +88,12 @@ def _checkpointer() -> Iterator[Any]:
     log, report = logging.getLogger("absl"), sys.unraisablehook
     level = log.level
     log.setLevel(logging.CRITICAL)
+    # After a failure, each operation still under way prints a traceback when it ends. So only success restores this.
+    sys.unraisablehook = lambda late: None if str(late.exc_value) == "Event loop is closed" else report(late)
     try:
         with alone if jax.process_count() > 1 else nullcontext(), ocp.PyTreeCheckpointer() as checkpointer:
             yield checkpointer
-    except Exception:
-        # The operations that were still under way each print a traceback when they end.
-        sys.unraisablehook = lambda late: None if str(late.exc_value) == "Event loop is closed" else report(late)
-        raise
+        sys.unraisablehook = report
     finally:
         log.setLevel(level)
 

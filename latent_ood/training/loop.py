@@ -1,6 +1,5 @@
 """Training or resuming many seeds, with checkpoints, progress and TensorBoard scalars."""
 
-import functools
 import itertools
 import time
 from collections.abc import Callable, Sequence
@@ -33,7 +32,7 @@ def train_seeds(
     unfinished = sorted((seed for seed in seeds if done[seed] < recipe.epochs), key=lambda seed: -done[seed])
     if not unfinished:
         return
-    trainer_for = functools.cache(functools.partial(SeedTrainer, recipe, examples, stream=stream))
+    trainers: dict[int, SeedTrainer] = {}
     count = len(examples.labels)
     progress = tqdm(
         desc=title,
@@ -46,7 +45,10 @@ def train_seeds(
     )
 
     def train_wave(wave: list[int], epoch: int) -> None:
-        trainer = trainer_for(len(wave))
+        if len(wave) not in trainers:
+            trainers.clear()  # each holds a copy of the examples on the devices
+            trainers[len(wave)] = SeedTrainer(recipe, examples, len(wave), stream)
+        trainer = trainers[len(wave)]
         states = [initial_state(recipe, seed, examples) for seed in wave]
         if epoch > 0:
             states = [checkpoints.restore(checkpoint_folder(seed), epoch, states[0]) for seed in wave]

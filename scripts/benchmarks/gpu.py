@@ -1,4 +1,4 @@
-"""The candidates for a GPU, against PyTorch. It needs no data, and only JAX, Flax, Optax, SciPy and PyTorch."""
+"""The candidates for a GPU, against PyTorch. It needs no data, and no other peer."""
 
 import os
 from collections.abc import Iterator
@@ -50,7 +50,7 @@ def cases(inputs: Inputs) -> Iterator[Case]:
         raise SystemExit("JAX finds no GPU; --small rehearses this group on the CPU")
     device, shrink = ("cpu", 100) if inputs.small else ("cuda", 1)
     # Three TF32 products are nearly as exact as one in float32, on tensor cores. The proof does not cover them yet.
-    products = {"ours, float32": ""} | ({} if inputs.small else {"ours, 3 x TF32": "TF32_TF32_F32_X3"})
+    products = {"ours, float32": ""} | ({} if inputs.small else {"candidate, 3 x TF32": "TF32_TF32_F32_X3"})
     for references, width, ks in ((10_000, 256, (1, 100)), (1_000_000, 512, (50, 1000))):
         points = partial(_points, references // shrink, 10_000 // shrink, width)
         for k in ks:

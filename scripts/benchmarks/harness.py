@@ -102,7 +102,11 @@ def _run(cases: Iterable[Case], rounds: int, pipes: dict[str, Connection]) -> It
             for name in [name for name in case.sides if name not in failures]:
                 time.sleep(0.2)  # lets the last side's threads stop spinning
                 pipes[name].send(None if turn else case.sides[name])
-                if isinstance(reply := pipes[name].recv(), str):
+                try:
+                    reply = pipes[name].recv()
+                except EOFError:
+                    reply, _ = "its process died", pipes.pop(name)
+                if isinstance(reply, str):
                     failures[name] = reply
                 else:
                     runs[name].append(reply)
@@ -119,10 +123,10 @@ def _result(case: Case, runs: dict[str, list[Any]], failures: dict[str, str]) ->
     ours = min((side["warm_s"] for name, side in sides.items() if name.startswith("ours")), default=None)
     ratios = {name: side["warm_s"] / ours for name, side in sides.items() if ours and not name.startswith("ours")}
     agree, detail = None, ""
-    if failures:
-        agree, detail = False, str(failures)
-    elif case.compare:
+    if case.compare and ours:
         agree, detail = case.compare({name: own[-1][2] for name, own in runs.items()})
+    if failures:
+        agree, detail = False, f"{detail} {failures}"
     work = {"flops": case.flops, "items": case.items}
     return {
         "name": case.name,

@@ -1,7 +1,7 @@
-"""The classifiers and shifts that the accuracy estimator is designed and fitted on.
+"""The classifiers and shifts that the accuracy estimator is fitted on.
 
-Speckle, rotation, occlusion and resolution are held out, as are the images that it is measured on: MSTAR at 15°, and
-the half of UC Merced that the `folder` config keeps back at `data.test_share=0.5`.
+Speckle, rotation, occlusion and resolution are held out of the fit, as are the images that it is measured on: MSTAR at
+15°, and the half of UC Merced that the `folder` config keeps back at `data.test_share=0.5`.
 """
 
 import warnings
@@ -74,7 +74,7 @@ def _images(data: Path, name: str, size: int) -> LabelledImages:
         digits = load_digits()
         images = stack_images(resize(image / 8 - 1, size) for image in digits.images)
         return LabelledImages.of(images, list(map(str, digits.target)), list(map(str, range(len(images)))))
-    listing, prepare = list_images(data / {"ucm": "ucmerced", "coil": "coil100_part"}[name]), PhotoPreprocessing(size)
+    listing, prepare = list_images(min(data.glob(f"{name}*"))), PhotoPreprocessing(size)
     images = read_all(lambda file: prepare(read_image(file, 3), file), listing.files)
     if name == "coil":
         return LabelledImages.of(images, [Path(each).name.partition("__")[0] for each in listing.ids], listing.ids)
