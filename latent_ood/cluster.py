@@ -54,7 +54,8 @@ class Cluster(NamedTuple):
         }
 
     def _outcomes(self, stage: str) -> dict[int, str]:
-        while len(outcomes := self._values(stage) | self._values("failed")) < self.size:
+        # A failure counts only for a process that did not pass this stage: it may be in the next one already.
+        while len(outcomes := self._values("failed") | self._values(stage)) < self.size:
             time.sleep(0.2)  # a blocking call would not hear a signal
         return outcomes
 
