@@ -82,10 +82,11 @@ def _fit(args: argparse.Namespace) -> None:
 
 def _score(args: argparse.Namespace) -> None:
     from latent_ood.detectors.detector import load_detector
+    from latent_ood.detectors.storage import MARKER
     from latent_ood.screening.score import score, summary, write_scores
 
     outputs = [path for path in (args.out, args.html) if path is not None]
-    taken = [Path(args.input).resolve(), (args.detector / "detector.json").resolve()]
+    taken = [Path(args.input).resolve(), (args.detector / MARKER).resolve()]
     for path in outputs:
         if path.is_dir() or path.resolve() in taken:
             raise InputError(f"{path} is a folder, an input or another output; choose another file to write")

@@ -73,9 +73,9 @@ class Detector:
 
     def decide(self, features: Any = None, *, logits: Any = None) -> Decisions:
         """All that the detector can say of each row, from one pass."""
-        inputs, method, nearest = self.checked(features, logits), find_method(self.method), None
-        if hasattr(method, "search") and self.reference_ids is not None:
-            scores, rows = method.search(self.state, inputs)
+        inputs, nearest = self.checked(features, logits), None
+        if self.reference_ids is not None:  # kept only for a method that can `search`
+            scores, rows = find_method(self.method).search(self.state, inputs)
             scores, nearest = scores.astype(np.float64), self.reference_ids[rows]
         else:
             scores = self.scores_of(inputs)

@@ -66,7 +66,7 @@ def fit(
     record, held_out = (*map(read, sources, listings), None)[:2]
     assert record is not None
     detector = fit_detector(method, record, calibration=held_out, **arguments)
-    notes: dict[str, Any] = {"table": asdict(table), "reference_rows": len(record)}
+    notes: dict[str, Any] = {"table": asdict(table)}
     if not listings[0]:
         return replace(detector, notes=notes)
     gallery = {} if hasattr(find_method(method), "search") else knn.fit(record) | {"ids": record.ids}
