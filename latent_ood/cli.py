@@ -1,6 +1,7 @@
 """What the commands share: flags, config overrides, and errors in one line."""
 
 import argparse
+import logging
 import sys
 import warnings
 from collections.abc import Callable
@@ -56,9 +57,17 @@ def numbers(text: str) -> list[float]:
     return [float(item) for item in text.split(",")]
 
 
+def _mute_abandoned_tasks() -> None:
+    """When one array of a checkpoint fails, Orbax abandons the others' tasks, and each prints a traceback later."""
+    logging.getLogger("asyncio").disabled = True
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda late: None if str(late.exc_value) == "Event loop is closed" else report(late)
+
+
 def run(main: Callable[[], None]) -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.formatwarning = lambda message, *args, **kwargs: f"warning: {message}\n"
+    _mute_abandoned_tasks()
     try:
         main()
     except (InputError, OSError) as error:

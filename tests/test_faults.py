@@ -141,6 +141,19 @@ def test_a_full_disk_gives_one_line_and_keeps_the_last_checkpoint(finished, argu
     assert checkpoints.last_good_epoch(tmp_path / "after/checkpoints/seed_0") == EPOCHS - 1
 
 
+def test_tasks_abandoned_by_a_failed_write_print_nothing(environment):
+    # On a full disk that takes a race, which the test above meets about once in twenty runs.
+    program = """if True:
+        import asyncio
+        from latent_ood import cli
+        def main():
+            asyncio.new_event_loop().create_future().set_exception(ValueError("another array"))
+            raise OSError("the disk is full")
+        cli.run(main)"""
+    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert result.stderr == "error: the disk is full\n"
+
+
 @pytest.fixture
 def coordinator():
     with socket.create_server(("127.0.0.1", 0)) as server:

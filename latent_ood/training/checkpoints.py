@@ -3,7 +3,6 @@
 import logging
 import re
 import shutil
-import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -85,15 +84,12 @@ def _checkpointer() -> Iterator[Any]:
 
     # Each process owns its seeds. Orbax would wait for the others, and write NumPy arrays on process 0 only.
     alone = mock.patch.multiple(jax, process_index=lambda *_: 0, process_count=lambda *_: 1)
-    log, report = logging.getLogger("absl"), sys.unraisablehook
+    log = logging.getLogger("absl")
     level = log.level
     log.setLevel(logging.CRITICAL)
-    # After a failure, each operation still under way prints a traceback when it ends. So only success restores this.
-    sys.unraisablehook = lambda late: None if str(late.exc_value) == "Event loop is closed" else report(late)
     try:
         with alone if jax.process_count() > 1 else nullcontext(), ocp.PyTreeCheckpointer() as checkpointer:
             yield checkpointer
-        sys.unraisablehook = report
     finally:
         log.setLevel(level)
 
