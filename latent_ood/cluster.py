@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from latent_ood.errors import InputError, Stopped
 
@@ -35,11 +35,11 @@ class Cluster(NamedTuple):
             return
         try:
             yield
-            self.client.key_value_set(f"latent_ood/{stage}/{self.rank}", _SUCCESS)
+            self._tell(stage, _SUCCESS)
             outcomes = self._outcomes(stage)
         except BaseException as error:
             reason = (str(error) or type(error).__name__).encode(errors="replace").decode()
-            self.client.key_value_set(f"latent_ood/failed/{self.rank}", reason)
+            self._tell("failed", reason)
             self._outcomes(stage)  # the others may still be saving
             raise
         if failures := [(rank, text) for rank, text in sorted(outcomes.items()) if text != _SUCCESS]:
@@ -48,10 +48,14 @@ class Cluster(NamedTuple):
     def others_failed(self) -> bool:
         return self.client is not None and bool(self._values("failed"))
 
+    def _tell(self, folder: str, text: str) -> None:
+        with _through_coordinator():
+            self.client.key_value_set(f"latent_ood/{folder}/{self.rank}", text, allow_overwrite=True)
+
     def _values(self, folder: str) -> dict[int, str]:
-        return {
-            int(key.rpartition("/")[2]): text for key, text in self.client.key_value_dir_get(f"latent_ood/{folder}")
-        }
+        with _through_coordinator():
+            pairs = self.client.key_value_dir_get(f"latent_ood/{folder}")
+        return {int(key.rpartition("/")[2]): text for key, text in pairs}
 
     def _outcomes(self, stage: str) -> dict[int, str]:
         # A failure counts only for a process that did not pass this stage: it may be in the next one already.
@@ -60,18 +64,29 @@ class Cluster(NamedTuple):
         return outcomes
 
     def watch(self, patience: float, leaving: threading.Event) -> None:
-        """Ends this process with one line when another falls silent, before JAX ends it with a stack dump."""
+        """Ends this process when another falls silent."""
         heard = dict.fromkeys(range(self.size), ("", time.monotonic()))
         for beat in itertools.count():
-            self.client.key_value_set(f"latent_ood/beat/{self.rank}", str(beat), allow_overwrite=True)
+            self._tell("beat", str(beat))
             heard |= {rank: (x, time.monotonic()) for rank, x in self._values("beat").items() if x != heard[rank][0]}
             if lost := [rank for rank, (_, when) in heard.items() if heard[self.rank][1] - when > patience]:
-                print(
-                    f"\nerror: process {lost[0]} was lost; run the same command to go on", file=sys.stderr, flush=True
-                )
-                os._exit(2)
+                _leave_without(lost[0])
             if leaving.wait(patience / 10):
                 return
+
+
+def _leave_without(rank: int) -> NoReturn:
+    """At once, before JAX ends this process with a stack dump."""
+    print(f"\nerror: process {rank} was lost; run the same command to go on", file=sys.stderr, flush=True)
+    os._exit(2)
+
+
+@contextmanager
+def _through_coordinator() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError:  # the coordinator lives in process 0
+        _leave_without(0)
 
 
 def _stop(number: int, frame: Any) -> None:

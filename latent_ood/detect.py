@@ -8,9 +8,8 @@ from pathlib import Path
 
 from latent_ood import cli, runtime
 from latent_ood.detectors import METHODS, parse_method
+from latent_ood.embedding import ROLES
 from latent_ood.errors import InputError
-
-_ROLES = ("features", "logits", "labels", "groups", "ids")
 
 
 def _parser() -> cli.Parser:
@@ -47,7 +46,7 @@ def _parser() -> cli.Parser:
         table = command.add_argument_group(
             "features", "Arrays or columns: names, patterns (f*), or numbers from 1 (3-)."
         )
-        for role in _ROLES:
+        for role in ROLES:
             table.add_argument(f"--{role}", metavar="NAME")
         table.add_argument("--header", choices=("yes", "no"), help="whether a CSV has one, where that is unclear")
         table.add_argument("--encoding", default="", help="of a CSV that is not Unicode")
@@ -68,13 +67,8 @@ def _fit(args: argparse.Namespace) -> None:
     detector.save(args.out)
     count, given = len(detector.calibration["scores"]), args.calibration is not None
     limit = "a threshold for each class" if args.per_class else f"threshold {detector.threshold:.6g}"
-    rows = (
-        "rows of --calibration"
-        if given
-        else "rows"
-        if args.threshold_rule == "algorithm1"
-        else "rows left out of the fit"
-    )
+    own_rows = "rows" if args.threshold_rule == "algorithm1" else "rows left out of the fit"
+    rows = "rows of --calibration" if given else own_rows
     print(f"{method}: {limit} at alpha={detector.alpha:g}, from {count} {rows}; saved to {args.out}")
     if not given and args.model is None and args.threshold_rule == "conformal":
         print("note: if the network trained on these rows, give features of others as --calibration")
@@ -111,7 +105,7 @@ def main() -> None:
     runtime.configure()
     from latent_ood.screening.inputs import TableOptions
 
-    names = {role: getattr(args, role) for role in _ROLES if getattr(args, role) is not None}
+    names = {role: getattr(args, role) for role in ROLES if getattr(args, role) is not None}
     args.table = TableOptions(names, {"yes": True, "no": False}.get(args.header), args.encoding)
     {"fit": _fit, "score": _score}[args.command](args)
 

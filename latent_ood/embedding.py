@@ -9,7 +9,8 @@ import numpy as np
 from latent_ood.errors import InputError
 from latent_ood.kernels.rows import map_rows
 
-ROW_FIELDS = ("features", "logits", "labels", "groups", "ids", "seen")
+ROLES = ("ids", "labels", "groups", "logits", "features")  # what a file's arrays or columns can be
+ROW_FIELDS = (*ROLES, "seen")
 
 
 class Head(NamedTuple):

@@ -109,6 +109,15 @@ def test_damaged_checkpoints_fall_back_and_say_so(finished, arguments, command, 
     assert_same_run(workdir, finished)
 
 
+@pytest.mark.parametrize("lost", ["_METADATA", "manifest.ocdbt", "*"])
+def test_a_checkpoint_that_lost_a_file_is_set_aside_by_name(finished, tmp_path, capsys, lost):
+    folder = shutil.copytree(finished / "checkpoints/seed_0", tmp_path / "seed_0")
+    for path in [path for path in (folder / str(EPOCHS)).rglob(lost) if path.is_file()]:
+        path.unlink()
+    assert checkpoints.last_good_epoch(folder) == EPOCHS - 1
+    assert f"{EPOCHS} is damaged" in capsys.readouterr().out and (folder / f"{EPOCHS}.damaged").is_dir()
+
+
 def test_a_diverged_seed_is_named_and_the_other_finishes(finished, arguments, command, tmp_path):
     workdir = shutil.copytree(finished, tmp_path / "run")
     for seed in (0, 1):
@@ -182,6 +191,18 @@ def test_a_lost_process_ends_the_other_and_mpirun_finishes_the_run(
     result = subprocess.run([*mpirun, *train], env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0 and result.stdout.count("report: ") == 1, result.stderr[-3000:]
     assert_same_run(tmp_path, finished)
+
+
+def test_losing_the_coordinator_ends_the_other_and_keeps_its_checkpoints(arguments, command, coordinator, tmp_path):
+    endless = [f"--workdir={tmp_path}", *arguments, "--config.train.epochs=1000000"]
+    first, second = two_processes(command, coordinator, *endless)
+    with second:
+        with first:
+            wait_until(lambda: checkpoints.saved_epochs(tmp_path / "checkpoints/seed_1"), first, second)
+        result = second.result(timeout=90)
+    ours, from_older_jax = result.returncode == 2, result.returncode == -signal.SIGABRT
+    assert (ours and "process 0 was lost" in result.stderr) or (from_older_jax and "task died" in result.stderr)
+    assert checkpoints.last_good_epoch(tmp_path / "checkpoints/seed_1") > 0
 
 
 def test_two_processes_share_the_seeds_and_one_error_reaches_both(finished, arguments, command, coordinator, tmp_path):

@@ -13,7 +13,7 @@ import numpy as np
 
 from latent_ood.accuracy.batch import Batch, fit_temperature, softmax
 from latent_ood.kernels.knn import Index
-from latent_ood.kernels.rows import squared_norms, unit_rows
+from latent_ood.kernels.rows import sampled_rows, squared_norms, unit_rows
 
 _MOST_VALUES = 2**22  # rows times classes; beyond it a sample of the rows is as good
 _MOST_ROWS = 4000
@@ -125,7 +125,7 @@ def gather(batch: Batch) -> Evidence:
 
 def _sampled(batch: Batch) -> Batch:
     most = int(np.clip(_MOST_VALUES // batch.logits.shape[2], 2000, _MOST_ROWS))
-    rows, source_rows = (np.sort(np.random.RandomState(0).permutation(x.shape[1])[:most]) for x in batch[:2])
+    rows, source_rows = (sampled_rows(x.shape[1], most) for x in batch[:2])
     features = [
         None if x is None else x[at] for x, at in ((batch.features, rows), (batch.source_features, source_rows))
     ]

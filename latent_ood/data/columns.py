@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from latent_ood.embedding import Embedding
+from latent_ood.embedding import ROLES, Embedding
 from latent_ood.errors import InputError
-
-ROLES = ("ids", "labels", "groups", "logits", "features")
 
 # The names that need no flag, in any letter case. pandas gives its index no name, or "Unnamed: 0" once read back.
 _USUAL = {

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from latent_ood.errors import InputError
-from latent_ood.kernels.rows import blocks
+from latent_ood.kernels.rows import blocks, class_members
 from latent_ood.parallel import in_parallel, usable_cores
 
 State = dict[str, Any]  # arrays, and `Index`es of neighbours
@@ -47,8 +47,7 @@ def log_sum_exp(logits: np.ndarray) -> np.ndarray:
 
 def class_means(rows: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The sorted labels, each row's place among them, and their means in float64."""
-    names, index, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    members = np.split(np.argsort(index, kind="stable"), np.cumsum(sizes)[:-1])
+    names, index, members = class_members(labels)
     return names, index, np.array(in_parallel(lambda chosen: mean_row(rows, chosen), members))
 
 

@@ -73,7 +73,10 @@ class Detector:
 
     def decide(self, features: Any = None, *, logits: Any = None) -> Decisions:
         """All that the detector can say of each row, from one pass."""
-        inputs, nearest = self.checked(features, logits), None
+        return self.decisions_of(self.checked(features, logits))
+
+    def decisions_of(self, inputs: Embedding) -> Decisions:
+        nearest = None
         if self.reference_ids is not None:  # kept only for a method that can `search`
             scores, rows = find_method(self.method).search(self.state, inputs)
             scores, nearest = scores.astype(np.float64), self.reference_ids[rows]

@@ -15,7 +15,7 @@ from latent_ood.detectors.detector import Detector
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
 from latent_ood.kernels.knn import Index
-from latent_ood.kernels.rows import unit_rows
+from latent_ood.kernels.rows import sampled_rows, unit_rows
 from latent_ood.parallel import plain_blas
 
 _MOST_SOURCE_ROWS = 10_000
@@ -138,7 +138,7 @@ def _labelled_source(held_out: Embedding, classes: np.ndarray | None) -> State:
     """Empty unless the held-out rows are labelled with the classifier's own classes."""
     if classes is None or held_out.labels is None or not held_out.has_logits:
         return {}
-    sample = held_out[np.random.RandomState(0).permutation(len(held_out))[:_MOST_SOURCE_ROWS]]
+    sample = held_out[sampled_rows(len(held_out), _MOST_SOURCE_ROWS)]
     logits = sample.need("logits")
     try:
         return {

@@ -53,6 +53,17 @@ def blocks(count: int, size: int) -> list[slice]:
     return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
 
 
+def sampled_rows(count: int, most: int) -> np.ndarray:
+    """Up to `most` of `count` row numbers, ascending: random, but the same in every run."""
+    return np.sort(np.random.RandomState(0).permutation(count)[:most])
+
+
+def class_members(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+    """The sorted labels, each row's place among them, and each label's row numbers."""
+    names, index, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    return names, index, np.split(np.argsort(index, kind="stable"), np.cumsum(sizes)[:-1])
+
+
 def map_rows(
     function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, chosen: np.ndarray | None = None, least: int = 1
 ) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from latent_ood.kernels.rows import unit_rows, zero_padded
+from latent_ood.kernels.rows import class_members, unit_rows, zero_padded
 
 _BLOCK_VALUES = 2**24
 _HIGHEST = lax.Precision.HIGHEST
@@ -14,11 +14,10 @@ _HIGHEST = lax.Precision.HIGHEST
 
 def class_directions(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Each class's first right singular vector, from its raw, uncentred rows: [classes, width], in sorted order."""
-    _, index, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    members = np.split(np.argsort(index, kind="stable"), np.cumsum(sizes)[:-1])
-    directions = np.empty((len(sizes), features.shape[1]), np.float32)
+    *_, members = class_members(labels)
+    directions = np.empty((len(members), features.shape[1]), np.float32)
     # Classes of similar size share a batch, padded with zero rows, which change no singular vector.
-    heights = 2 ** np.ceil(np.log2(sizes)).astype(int)
+    heights = 2 ** np.ceil(np.log2([len(rows) for rows in members])).astype(int)
     for height in np.unique(heights):
         alike, most = np.flatnonzero(heights == height), max(1, _BLOCK_VALUES // (height * features.shape[1]))
         for batch in np.split(alike, range(most, len(alike), most)):

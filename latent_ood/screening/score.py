@@ -45,12 +45,11 @@ def score(detector: Detector, source: str, table: TableOptions, fdr: float | Non
 
         parts = embedded(TrainedModel.unpacked(detector.model), listing := listed(source), source)
     for part in parts:
-        found = {"id": part.ids, **detector.decide(part)._asdict()}
+        inputs = detector.checked(part)
+        found = {"id": part.ids, **detector.decisions_of(inputs)._asdict()}
         if detector.gallery:
-            found["nearest_reference"] = detector.gallery["ids"][
-                knn.search(detector.gallery, detector.checked(part))[1]
-            ]
-        if detector.source and (inputs := detector.checked(part)).has_logits:
+            found["nearest_reference"] = detector.gallery["ids"][knn.search(detector.gallery, inputs)[1]]
+        if detector.source and inputs.has_logits:
             sample.append(inputs[rng.random(len(part)) * len(listing.ids if listing else part) < _MOST_SAMPLED])
         for name, values in found.items():
             if values is not None:

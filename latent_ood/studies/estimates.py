@@ -11,6 +11,7 @@ from latent_ood import shifts
 from latent_ood.accuracy.estimate import FEWEST_ROWS, every_estimate
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
+from latent_ood.kernels.rows import sampled_rows
 from latent_ood.studies.embeddings import Images
 from latent_ood.studies.results import Row, to_frame
 
@@ -25,7 +26,7 @@ class Suite:
     def __init__(self, images: np.ndarray, labels: np.ndarray, kinds: Sequence[str], size: int) -> None:
         if unknown := [kind for kind in kinds if kind not in shifts.SHIFTS]:
             raise InputError(f"analysis.shifts has {unknown[0]!r}; choose from {', '.join(shifts.SHIFTS)}")
-        rows = np.sort(np.random.RandomState(0).permutation(len(images))[:size])
+        rows = sampled_rows(len(images), size)
         self.labels, self.images = labels[rows], {}
         if kinds:
             self.images["shift_none_0"] = base = Images.of(images[rows])

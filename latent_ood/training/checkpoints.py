@@ -24,8 +24,7 @@ _CHECKSUM = "checksum"
 
 def saved_epochs(folder: Path) -> list[int]:
     """Ascending. A checkpoint is renamed into place when it is whole, so a partial one is never listed."""
-    finished = (marker.parent.name for marker in folder.glob("*/_METADATA"))
-    return sorted(int(name) for name in finished if name.isdigit())
+    return sorted(int(path.name) for path in folder.glob("*/") if re.fullmatch("[1-9][0-9]*", path.name))
 
 
 def last_good_epoch(folder: Path) -> int:

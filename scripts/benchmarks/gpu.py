@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 from benchmarks import latents, training
-from benchmarks.harness import Case, Inputs, Work
+from benchmarks.harness import Case, Inputs, Work, product_gflops
 from benchmarks.knn import Points, exact
 
 import latent_ood as lo
@@ -49,16 +49,19 @@ def cases(inputs: Inputs) -> Iterator[Case]:
     if jax.default_backend() == "cpu" and not inputs.small:
         raise SystemExit("JAX finds no GPU; --small rehearses this group on the CPU")
     device, shrink = ("cpu", 100) if inputs.small else ("cuda", 1)
+    size = 512 if inputs.small else 16_384
+    exact_limit = product_gflops(jax.numpy, size, "float32", precision="highest")
+    bf16_limit = product_gflops(jax.numpy, size, "bfloat16")
     # Three TF32 products are nearly as exact as one in float32, on tensor cores. The proof does not cover them yet.
     products = {"ours, float32": ""} | ({} if inputs.small else {"candidate, 3 x TF32": "TF32_TF32_F32_X3"})
     for references, width, ks in ((10_000, 256, (1, 100)), (1_000_000, 512, (50, 1000))):
-        points = partial(_points, references // shrink, 10_000 // shrink, width)
+        m, n = 10_000 // shrink, references // shrink
+        points = partial(_points, n, m, width)
         for k in ks:
             sides = {name: partial(_ours, points, k, algorithm) for name, algorithm in products.items()}
             sides["PyTorch"] = partial(_pytorch, points, k, device)
-            yield Case(
-                f"kNN, {10_000 // shrink} x {references // shrink} x {width}, k={k}", sides, partial(exact, points, k)
-            )
+            name = f"kNN, {m} x {n} x {width}, k={k}"
+            yield Case(name, sides, partial(exact, points, k), 2 * m * n * width, fresh=True, gflops=exact_limit)
 
     count, epochs, groups = (16, 4, (1, 2)) if inputs.small else (806, 50, (1, 10, 50))
     sides = {
@@ -68,4 +71,5 @@ def cases(inputs: Inputs) -> Iterator[Case]:
     compile_mode = None if inputs.small else "reduce-overhead"
     sides["PyTorch"] = partial(training.pytorch, training.initial_variables(), count, epochs, device, compile_mode)
     name = f"ResNet-20 training; the study is {_STUDY_IMAGES / count / epochs:.0f} times this"
-    yield Case(name, sides, training.all_learn, items=count * epochs, fresh=True)
+    images = count * epochs
+    yield Case(name, sides, training.all_learn, training.FLOPS * images, images, fresh=True, gflops=bf16_limit)

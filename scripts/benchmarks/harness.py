@@ -5,6 +5,7 @@ import multiprocessing
 import platform
 import re
 import statistics
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -36,21 +37,27 @@ class Case(NamedTuple):
     flops: float = 0  # of the plain way to do the job
     items: int = 0  # images, for a rate
     fresh: bool = False  # in new processes, because it changes their settings
+    gflops: float = 0  # the limit, where it is not the host's
+
+
+def product_gflops(xp: Any, size: int, dtype: Any, **options: Any) -> int:
+    """The limit: the best of a few large matrix products, by NumPy or `jax.numpy`."""
+    (left, right), seconds = (xp.ones((size, size), dtype) for _ in range(2)), []
+    for _ in range(6):
+        start = time.perf_counter()
+        float(xp.matmul(left, right, **options)[0, 0])
+        seconds.append(time.perf_counter() - start)
+    return round(2 * size**3 / min(seconds) / 1e9)
 
 
 def machine() -> dict[str, Any]:
-    square, seconds = np.ones((3072, 3072), np.float32), []
-    for _ in range(6):
-        start = time.perf_counter()
-        square @ square.copy()
-        seconds.append(time.perf_counter() - start)
     facts = {"processor": platform.machine(), "cores": usable_cores(), "python": platform.python_version()}
     with suppress(OSError, TypeError):
         facts["processor"] = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
     for name in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             facts[name] = metadata.version(name)
-    return facts | {"gflops": round(2 * 3072**3 / min(seconds) / 1e9)}
+    return facts | {"gflops": product_gflops(np, 3072, np.float32)}
 
 
 def memory_mb(field: str) -> float:
@@ -58,6 +65,15 @@ def memory_mb(field: str) -> float:
     with suppress(OSError, TypeError):
         return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
     return float("nan")
+
+
+def _card_peak_mb() -> float:
+    """The most that this process has held on a GPU, inputs included; 0 if it used none."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated() / 2**20
+    if jax := sys.modules.get("jax"):
+        return sum((x.memory_stats() or {}).get("peak_bytes_in_use", 0) for x in jax.local_devices()) / 2**20
+    return 0
 
 
 def _serve(pipe: Connection) -> None:
@@ -72,7 +88,7 @@ def _serve(pipe: Connection) -> None:
                     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
             start = time.perf_counter()
             answer = work()
-            pipe.send((time.perf_counter() - start, memory_mb("VmHWM") - before, answer))
+            pipe.send((time.perf_counter() - start, memory_mb("VmHWM") - before, _card_peak_mb(), answer))
         except EOFError:
             return
         except Exception as error:  # a missing peer, or a candidate out of memory: the others still count
@@ -117,17 +133,22 @@ def _run(cases: Iterable[Case], rounds: int, pipes: dict[str, Connection]) -> It
 
 def _result(case: Case, runs: dict[str, list[Any]], failures: dict[str, str]) -> dict[str, Any]:
     sides = {
-        name: {"warm_s": statistics.median(x[0] for x in own[1:]), "cold_s": own[0][0], "peak_mb": own[-1][1]}
+        name: {
+            "warm_s": statistics.median(x[0] for x in own[1:]),
+            "cold_s": own[0][0],
+            "peak_mb": own[-1][1],
+            "card_mb": own[-1][2],
+        }
         for name, own in runs.items()
     }
     ours = min((side["warm_s"] for name, side in sides.items() if name.startswith("ours")), default=None)
     ratios = {name: side["warm_s"] / ours for name, side in sides.items() if ours and not name.startswith("ours")}
     agree, detail = None, ""
     if case.compare and ours:
-        agree, detail = case.compare({name: own[-1][2] for name, own in runs.items()})
+        agree, detail = case.compare({name: own[-1][-1] for name, own in runs.items()})
     if failures:
         agree, detail = False, f"{detail} {failures}"
-    work = {"flops": case.flops, "items": case.items}
+    work = {"flops": case.flops, "items": case.items, "gflops": case.gflops}
     return {
         "name": case.name,
         "sides": sides,
@@ -138,9 +159,11 @@ def _result(case: Case, runs: dict[str, list[Any]], failures: dict[str, str]) ->
 
 
 def described(result: dict[str, Any], gflops: float) -> str:
+    gflops = result["gflops"] or gflops
     lines = [f"{result['name']}  {result['detail']}{'  FAILED' * (result['agree'] is False)}"]
     for name, side in result["sides"].items():
         line = f"  {name:26}{side['warm_s']:10.4f} s  cold {side['cold_s']:7.3f} s  +{side['peak_mb']:5.0f} MB"
+        line += f"  {side['card_mb']:6.0f} MB on the card" if side["card_mb"] else ""
         line += f"  {result['flops'] / side['warm_s'] / gflops / 1e9:5.0%} of the limit" if result["flops"] else ""
         line += f"  {result['items'] / side['warm_s']:8.1f} images/s" if result["items"] else ""
         lines.append(line + (f"  we are {result['ratios'][name]:.2f}x" if name in result["ratios"] else ""))
