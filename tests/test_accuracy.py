@@ -1,8 +1,10 @@
 """Accuracy without labels, on synthetic latents."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import optimize, sparse, special
+from sklearn.datasets import make_classification
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
@@ -89,6 +91,36 @@ def test_a_large_subset_or_one_of_copies_is_not_taken_for_a_collapse():
         assert estimated(batch).value == pytest.approx(truth, abs=0.05)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_an_unshifted_batch_of_a_weak_binary_classifier_gets_about_the_sources_accuracy(seed):
+    x, y = make_classification(6000, 10, n_informative=4, class_sep=0.3, flip_y=0.2, random_state=seed)
+    margins = LogisticRegression().fit(x[:2000], y[:2000]).decision_function(x)
+    found = lo.estimate_accuracy(margins[4000:], margins[2000:4000], y[2000:4000], x[4000:], x[2000:4000])
+    _, on_source, on_batch = ((margins > 0) == y).reshape(3, -1).mean(1)
+    assert found.value == pytest.approx(on_source, abs=0.02) and found.low < on_batch < found.high < found.low + 0.1
+
+
+def test_an_unshifted_batch_of_a_thousand_classes_is_covered():
+    rng, labels = np.random.default_rng(0), np.arange(3000) % 1000
+    means = rng.normal(size=(1000, 64))
+    source, batch = means[labels] + 1.4 * rng.normal(size=(2, 3000, 64))
+    own, others = (x @ means.T - np.square(means).sum(1) / 2 for x in (batch, source))
+    found = lo.estimate_accuracy(own, others, labels, batch, source)
+    assert found.low < (own.argmax(1) == labels).mean() < found.high < found.low + 0.06
+
+
+def test_tables_and_names_as_people_hold_them():
+    features, names = draw(300, 1, kept=0.6)[0], dict(enumerate("abcdefgh"))
+    arrays = logits(features)[0], logits(SOURCE)[0]
+    expected = lo.estimate_accuracy(*arrays, SOURCE_LABELS, features, SOURCE, class_shares=np.ones(CLASSES))
+    tables = pd.DataFrame(features).add_prefix("f").iloc[:, ::-1], pd.DataFrame(SOURCE).add_prefix("f")
+    shares = pd.Series(SOURCE_LABELS.astype(float)).value_counts(normalize=True)
+    assert lo.estimate_accuracy(*arrays, SOURCE_LABELS, *tables, class_shares=shares) == pytest.approx(expected)
+    for classes in (names, {name: column for column, name in reversed(names.items())}, list(names.values())):
+        found = lo.estimate_accuracy(*arrays, SOURCE_LABELS, *tables, classes, dict.fromkeys("abcdefgh", 1))
+        assert found == pytest.approx(expected)
+
+
 def test_scales_offsets_and_the_order_of_classes_do_not_matter():
     features, _ = draw(300, 1, kept=0.6)
     target, source, names = logits(features)[0][:, ::-1], logits(SOURCE)[0][:, ::-1], np.array(list("abcdefgh"))
@@ -125,7 +157,7 @@ def test_degenerate_batches_give_a_fraction(features):
         ({"source_labels": SOURCE_LABELS[1:]}, "each of 480"),
         ({"source_labels": (SOURCE_LABELS + 1) % CLASSES}, "another order"),
         ({"source_labels": np.array(list("hgfedcba"))[SOURCE_LABELS]}, "give classes"),
-        ({"classes": list("abcdefgh")}, "none of the model's classes"),
+        ({"classes": list("abcdefgh"), "source_labels": SOURCE_LABELS + 1}, "none of the model's classes"),
         ({"features": SOURCE}, "both"),
         ({"features": SOURCE[:9], "source_features": SOURCE}, "rows"),
         ({"class_shares": [0.5, 0.5]}, "each of 8"),

@@ -8,7 +8,7 @@ import numpy as np
 from latent_ood.accuracy import baselines
 from latent_ood.accuracy.batch import Batch, Estimate
 from latent_ood.accuracy.geometry import geometry
-from latent_ood.data.records import as_column, class_numbers
+from latent_ood.data.records import as_column, class_numbers, in_order, name_text, with_both_classes
 from latent_ood.errors import InputError
 from latent_ood.kernels.rows import as_array, as_rows
 
@@ -37,7 +37,7 @@ def estimate_accuracy(
     """How accurate a classifier probably is on unlabelled rows: `.value`, and a 90% interval from `.low` to `.high`.
 
     Args:
-        logits: [n, classes], or [seeds, n, classes]. The estimate is for the first seed.
+        logits: [n, classes], a binary classifier's [n], or [seeds, n, classes]. The estimate is for the first seed.
         source_logits, source_labels: of in-distribution data that the classifier did not train on.
         features, source_features: the first seed's latents, [rows, width].
         classes: the logits' names, unless labels are column numbers or sort into the logits' order.
@@ -58,9 +58,18 @@ def every_estimate(*arrays: Any) -> dict[str, Estimate]:
 
 def _by_seed(values: Any, name: str) -> np.ndarray:
     array = as_array(values, name)
+    array = array[:, None] if array.ndim == 1 else array
     if array.ndim not in (2, 3) or (not array.shape[0] * array.shape[-1] and array.ndim == 3):
         raise InputError(f"{name} must be [rows, columns] or [seeds, rows, columns], not {list(array.shape)}")
     return as_rows(array, name)[None] if array.ndim == 2 else np.stack([as_rows(seed, name) for seed in array])
+
+
+def _paired(target: Any, source: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Both by seed. The columns of two DataFrames are matched by name."""
+    own, others = _by_seed(target, name), _by_seed(source, f"source_{name}")
+    if hasattr(target, "columns") and hasattr(source, "columns"):
+        own = in_order(own[0], list(map(str, target.columns)), list(map(str, source.columns)))[None]
+    return own, others
 
 
 def _checked(
@@ -72,11 +81,9 @@ def _checked(
     classes: Any = None,
     class_shares: Any = None,
 ) -> Batch:
-    target, source = _by_seed(logits, "logits"), _by_seed(source_logits, "source_logits")
-    if target.shape[2] != source.shape[2] or target.shape[2] < 2:
-        raise InputError(
-            f"logits have {target.shape[2]} classes and source_logits {source.shape[2]}; both need the same, from 2"
-        )
+    target, source = map(with_both_classes, _paired(logits, source_logits, "logits"))
+    if target.shape[2] != source.shape[2]:
+        raise InputError(f"logits have {target.shape[2]} classes, and source_logits {source.shape[2]}")
     if len(source) not in (1, len(target)):
         raise InputError(f"logits have {len(target)} seeds, and source_logits {len(source)}")
     for name, count in (("logits", target.shape[1]), ("source_logits", source.shape[1])):
@@ -92,7 +99,7 @@ def _checked(
     if (features is None) != (source_features is None):
         raise InputError("give both features and source_features, or neither")
     if features is not None:
-        features, source_features = _by_seed(features, "features")[0], _by_seed(source_features, "source_features")[0]
+        features, source_features = (seeds[0] for seeds in _paired(features, source_features, "features"))
         expected = (target.shape[1], source_features.shape[1]), (source.shape[1], features.shape[1])
         if (features.shape, source_features.shape) != expected:
             raise InputError(
@@ -115,10 +122,10 @@ def _shares(given: Any, names: np.ndarray) -> np.ndarray | None:
     if given is None:
         return None
     if isinstance(given, Mapping) or hasattr(given, "to_dict"):
-        by_name = {str(name): share for name, share in dict(given).items()}
-        if unknown := by_name.keys() - set(map(str, names.tolist())):
+        by_name = {name_text(name): share for name, share in dict(given).items()}
+        if unknown := by_name.keys() - set(map(name_text, names.tolist())):
             raise InputError(f"class_shares names {min(unknown)!r}, which is none of the classes")
-        given = [by_name.get(str(name), 0) for name in names.tolist()]
+        given = [by_name.get(name_text(name), 0) for name in names.tolist()]
     [shares] = as_rows(as_array(given, "class_shares").reshape(1, -1), "class_shares").astype(np.float64)
     if len(shares) != len(names) or shares.min() < 0 or not shares.sum():
         raise InputError(f"class_shares must have a share of 0 or more for each of {len(names)} classes, and not all 0")

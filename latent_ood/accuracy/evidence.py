@@ -11,12 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from latent_ood.accuracy.batch import Batch, fit_temperature, softmax
+from latent_ood.accuracy.batch import Batch, calibrated, reweighted, sampled, softmax
 from latent_ood.kernels.knn import Index
-from latent_ood.kernels.rows import sampled_rows, squared_norms, unit_rows
+from latent_ood.kernels.rows import squared_norms, unit_rows
 
-_MOST_VALUES = 2**22  # rows times classes; beyond it a sample of the rows is as good
-_MOST_ROWS = 4000
 _DEPTH = 64  # principal directions
 _NEIGHBORS = 5
 
@@ -38,12 +36,12 @@ class _Space(NamedTuple):
 def gather(batch: Batch) -> Evidence:
     classes = batch.logits.shape[2]
     predicted_shares = np.bincount(batch.logits[0].argmax(1), minlength=classes) / batch.logits.shape[1]
-    batch = _sampled(batch)
+    batch = sampled(batch)
     logits, source_logits, labels = batch.logits[0], batch.source_logits[0], batch.source_labels
     predictions, source_predictions = logits.argmax(1), source_logits.argmax(1)
     source_shares = _smoothed(batch._replace(known_shares=None).shares)
     shares = _smoothed(batch.shares)
-    scaled, source_scaled = _calibrated(logits, source_logits, labels)
+    scaled, source_scaled = calibrated(logits, source_logits, labels)
     latents: Any = (scaled, source_scaled) if batch.features is None else (batch.features, batch.source_features)
     space = _space(latents[0], latents[1], labels, classes)
     _, near = _neighbors(space.target, None)
@@ -63,7 +61,7 @@ def gather(batch: Batch) -> Evidence:
         rebalanced[near].mean(1),
         softmax(stretch * (scaled - scaled.mean(0))),
     ]
-    votes += [_reweighted(probabilities, source_shares), ensemble, teacher, refitted * probabilities, teacher * free]
+    votes += [reweighted(probabilities, source_shares), ensemble, teacher, refitted * probabilities, teacher * free]
 
     distances, nearest = _neighbors(space.target, space.source)
     source_gaps, source_near = _neighbors(space.source, None)
@@ -123,30 +121,12 @@ def gather(batch: Batch) -> Evidence:
     return Evidence(predicted_shares[present] / predicted_shares[present].sum(), statistics.astype(np.float32))
 
 
-def _sampled(batch: Batch) -> Batch:
-    most = int(np.clip(_MOST_VALUES // batch.logits.shape[2], 2000, _MOST_ROWS))
-    rows, source_rows = (sampled_rows(x.shape[1], most) for x in batch[:2])
-    features = [
-        None if x is None else x[at] for x, at in ((batch.features, rows), (batch.source_features, source_rows))
-    ]
-    seeds = batch.logits[:4, rows], batch.source_logits[:4, source_rows]
-    return Batch(*seeds, batch.source_labels[source_rows], features[0], features[1], batch.known_shares)
-
-
 def _log(ratio: Any) -> np.ndarray:
     return np.log(np.clip(ratio, 0.02, 50))
 
 
 def _smoothed(shares: np.ndarray) -> np.ndarray:
     return (0.999 * shares + 0.001 / len(shares)).astype(np.float32)
-
-
-def _calibrated(logits: np.ndarray, source_logits: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
-    temperature = fit_temperature(source_logits, labels)
-    return [
-        ((x - x.mean(1, keepdims=True)) / temperature).clip(-1e6, 1e6).astype(np.float32)
-        for x in (logits, source_logits)
-    ]
 
 
 def _stretch(scaled: np.ndarray, source_scaled: np.ndarray) -> np.float32:
@@ -209,16 +189,6 @@ def _balanced(logits: np.ndarray, shares: np.ndarray) -> np.ndarray:
     return kernel * factors / (kernel @ factors)[:, None]
 
 
-def _reweighted(probabilities: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """What they would be if only the classes' shares had changed (Saerens et al. 2002)."""
-    factors = np.ones_like(shares)
-    for _ in range(15):
-        factors = np.maximum(
-            factors * (1 / (probabilities @ factors) @ probabilities) / len(probabilities) / shares, 1e-6
-        )
-    return probabilities * factors / (probabilities @ factors)[:, None]
-
-
 def _likelihoods(rows: np.ndarray, means: np.ndarray) -> np.ndarray:
     return rows @ means.T - squared_norms(means) / 2
 
@@ -261,7 +231,7 @@ def _other_seeds(batch: Batch, predictions: np.ndarray, shares: np.ndarray) -> t
     agreement, ensemble = np.zeros(len(predictions)), np.zeros(batch.logits.shape[1:], np.float32)
     for seed, logits in enumerate(batch.logits[1:], 1):
         source = batch.source_logits[seed % len(batch.source_logits)]
-        scaled, source_scaled = _calibrated(logits, source, batch.source_labels)
+        scaled, source_scaled = calibrated(logits, source, batch.source_labels)
         agreement += logits.argmax(1) == predictions
         ensemble += _balanced(_stretch(scaled, source_scaled) * scaled, shares)
     return agreement / max(1, len(batch.logits) - 1), ensemble / max(1, len(batch.logits) - 1)

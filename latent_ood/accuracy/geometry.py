@@ -13,6 +13,7 @@ import numpy as np
 
 from latent_ood.accuracy.batch import Batch, Estimate
 from latent_ood.accuracy.evidence import Evidence, gather
+from latent_ood.accuracy.familiar import anchored
 
 WEIGHTS = Path(__file__).with_name("geometry.npz")
 
@@ -63,4 +64,4 @@ def geometry(batch: Batch) -> Estimate:
     value, below, above = weigh(stored, gather(batch))
     chance = 1.645 * math.sqrt(value * (1 - value) / batch.logits.shape[1])  # which matters in a small batch
     below, above = (max(widening * margin, chance) for margin in (below, above))
-    return Estimate(value, max(0.0, value - below), min(1.0, value + above))
+    return anchored(Estimate(value, max(0.0, value - below), min(1.0, value + above)), batch)
