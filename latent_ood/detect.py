@@ -5,11 +5,16 @@ A PATH is a file of features (.npy, .npz, .safetensors, .parquet, .csv), or imag
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from latent_ood import cli, runtime
 from latent_ood.detectors import METHODS, parse_method
 from latent_ood.embedding import ROLES
 from latent_ood.errors import InputError
+
+if TYPE_CHECKING:
+    from latent_ood.detectors.detector import Detector
+    from latent_ood.screening.score import Screened
 
 
 def _parser() -> cli.Parser:
@@ -75,8 +80,11 @@ def _fit(args: argparse.Namespace) -> None:
 
 
 def _score(args: argparse.Namespace) -> None:
+    from latent_ood.data.feature_files import BINARY_SUFFIXES
+    from latent_ood.data.listing import IMAGE_SUFFIXES
     from latent_ood.detectors.detector import load_detector
     from latent_ood.detectors.storage import MARKER
+    from latent_ood.files import replacing
     from latent_ood.screening.score import score, summary, write_scores
 
     outputs = [path for path in (args.out, args.html) if path is not None]
@@ -84,20 +92,27 @@ def _score(args: argparse.Namespace) -> None:
     for path in outputs:
         if path.is_dir() or path.resolve() in taken:
             raise InputError(f"{path} is a folder, an input or another output; choose another file to write")
+        if path.suffix.lower() in (*IMAGE_SUFFIXES, *BINARY_SUFFIXES, ".zip"):
+            raise InputError(f"{path} is named like an input; --out is a CSV file, and --html a page")
         taken.append(path.resolve())
     detector = load_detector(args.detector)
     screened = score(detector, args.input, args.table, args.fdr)
     lines = summary(detector, screened)
-    if args.html is not None:
-        from latent_ood.data.listing import list_images
-        from latent_ood.report.outliers import write_outliers
-
-        place, notes = args.reference or detector.notes.get("images"), [f"Method: {detector.method}", *lines]
-        if place and not args.reference and not place.startswith("tfds:") and not Path(place).exists():
-            place, notes = None, [*notes, "The reference images have moved; give their place as --reference"]
-        write_outliers(args.html, screened.columns, screened.listing, list_images(place) if place else None, notes)
-    write_scores(args.out, screened.columns)
+    with replacing(args.out) as partial:  # so that it is both files or neither
+        write_scores(partial, screened.columns)
+        if args.html is not None:
+            _write_page(args, detector, screened, lines)
     print(*lines, f"wrote {' and '.join(map(str, outputs))}", sep="\n")
+
+
+def _write_page(args: argparse.Namespace, detector: "Detector", screened: "Screened", lines: list[str]) -> None:
+    from latent_ood.data.listing import list_images
+    from latent_ood.report.outliers import write_outliers
+
+    place, notes = args.reference or detector.notes.get("images"), [f"Method: {detector.method}", *lines]
+    if place and not args.reference and not place.startswith("tfds:") and not Path(place).exists():
+        place, notes = None, [*notes, "The reference images have moved; give their place as --reference"]
+    write_outliers(args.html, screened.columns, screened.listing, list_images(place) if place else None, notes)
 
 
 def main() -> None:

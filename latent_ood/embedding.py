@@ -45,6 +45,7 @@ class Embedding:
     classes: Any = field(default=None, repr=False)  # names, in the order of the logits
     columns: Any = field(default=None, repr=False)  # the features' names, if they came from a table
     model: PackedModel | None = field(default=None, repr=False)
+    logit_columns: Any = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.features)
@@ -70,6 +71,11 @@ class Embedding:
     def __getitem__(self, rows: Any) -> "Embedding":
         chosen = np.atleast_1d(np.arange(len(self))[rows])
         return combine([self], lambda arrays: map_rows(np.asarray, np.asarray(arrays[0]), chosen))
+
+
+def counts_up(names: Sequence[str]) -> bool:
+    """Whether they only number their columns, from 0 or 1."""
+    return any(list(names) == [str(start + step) for step in range(len(names))] for start in (0, 1))
 
 
 def combine(parts: Sequence[Embedding], join: Callable[[list[np.ndarray]], np.ndarray]) -> Embedding:

@@ -36,6 +36,24 @@ def test_copies_are_held_out_together():
     assert lo.fit_detector("knn", exact, alpha=0.05).is_outlier(fresh).mean() < 0.09
 
 
+@pytest.mark.parametrize("given", [False, True])
+def test_a_blank_row_that_recurs_by_nature_keeps_its_weight(given):
+    def logits(count, seed):
+        return draw(count, seed).logits * (np.random.default_rng(seed + 1000).random((count, 1)) > 0.03)
+
+    fresh, rates = logits(5000, 0), []
+    for seed in range(1, 61):
+        calibration = {"logits": logits(200, 100 + seed)} if given else None
+        detector = lo.fit_detector("msp", logits=logits(400, seed), calibration=calibration)
+        rates.append(detector.is_outlier(logits=fresh).mean())
+    assert np.mean(rates) < 0.01
+
+
+def test_a_reference_that_calibration_nearly_uses_up_gets_a_warning():
+    with pytest.warns(UserWarning, match="takes 99 of the 120"):
+        lo.fit_detector("knn", draw(120, 1))
+
+
 def test_calibration_never_takes_a_row_that_the_network_or_the_reference_has():
     record = replace(draw(600, 1), seen=np.arange(600) < 480)
     detector = lo.fit_detector("max_logit", record)
@@ -114,6 +132,15 @@ def test_saving_replaces_only_a_detector_and_only_when_whole(tmp_path, monkeypat
     assert (
         len(list(tmp_path.glob("detector/arrays-*"))) == 1 and (tmp_path / "detector/scores.csv").read_text() == "mine"
     )
+
+
+@pytest.mark.parametrize("name", ["arrays-original/mine.npy", "detector.json"])
+def test_a_users_file_that_is_named_like_a_detectors_is_kept(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(ValueError, match="holds other files"):
+        lo.fit_detector("knn", draw(200, 1)).save(tmp_path)
+    assert (tmp_path / name).read_text() == "mine"
 
 
 class Trap:

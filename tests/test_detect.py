@@ -62,6 +62,8 @@ def test_an_input_with_no_rows(features, command, tmp_path):
         ),
         ("score --detector={f}/detector --input={t}/narrow.npy --out={t}/out", "3 wide"),
         ("score --detector={f}/detector --input={t}/narrow.npy --out={t}/narrow.npy", "an input"),
+        ("score --detector={f}/detector --input={f}/1.npz --out={t}/nan.npy", "named like an input"),
+        ("score --detector={f}/detector --input={f}/1.npz --out={t}/out --html={t}/nan.npy/page", "nan.npy"),
         ("score --detector={f}/detector --input={t} --out={t}/out", "cannot score the images"),
         ("score --detector={f} --input={f}/1.npz --out={t}/out", "not a saved detector"),
         ("fit --reference={f}/1.npz --out={t}/out --k=400", "k=400"),

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import references
 from latents import HEAD, WIDTH, draw
+from sklearn.linear_model import LogisticRegression
 
 import latent_ood as lo
 from latent_ood.detectors import METHODS, parse_method
@@ -184,6 +185,25 @@ def test_a_dataframes_columns_are_matched_by_name():
         detector.score(new.rename(columns={"f3": "g3"}))
 
 
+def test_numbered_columns_keep_their_order_and_are_matched_by_name():
+    reference, new = (pd.DataFrame(draw(200, seed).features, columns=range(WIDTH)[::-1]) for seed in (1, 2))
+    detector, expected = lo.fit_detector("knn", reference, head=HEAD), lo.fit_detector("knn", draw(200, 1))
+    for batch in (new, new.to_numpy(), new.sort_index(axis=1)):
+        np.testing.assert_equal(detector.decide(batch).score, expected.score(draw(200, 2)))
+        np.testing.assert_equal(detector.decide(batch).predicted_class, draw(200, 2).logits.argmax(1))
+
+
+@pytest.mark.parametrize("method", ["msp", "energy", "max_logit", "gen"])
+def test_a_binary_classifiers_lone_logit_stands_for_both_classes(method):
+    reference, new = draw(400, 1), draw(50, 2).features
+    model = LogisticRegression().fit(reference.features, reference.labels < "c")
+    by_head = lo.fit_detector(method, reference.features, head=(model.coef_, model.intercept_)).decide(new)
+    np.testing.assert_equal(by_head.predicted_class, model.predict(new))
+    np.testing.assert_equal(by_head.score.argsort(), model.predict_proba(new).min(1).argsort())
+    by_logit = lo.fit_detector(method, reference.features, logits=model.decision_function(reference.features))
+    np.testing.assert_allclose(by_logit.score(new, logits=model.decision_function(new)), by_head.score, 1e-4)
+
+
 def test_the_nearest_reference_is_named_by_its_original_row():
     reference = draw(300, 1)
     nearest = lo.fit_detector("knn", reference, k=4).decide(reference).nearest_reference
@@ -200,6 +220,7 @@ def test_the_nearest_reference_is_named_by_its_original_row():
         (lambda x: lo.fit_detector("knn", x, k=500), "k=500"),
         (lambda x: lo.fit_detector("knn", x, alpha=5), "alpha must be"),
         (lambda x: lo.fit_detector("knn", x[:50]), "needs 99"),
+        (lambda x: lo.fit_detector("knn", x[:105]), "10 more to fit"),
         (lambda x: lo.fit_detector("knn", x[:0]), "no rows"),
         (lambda x: lo.fit_detector("knn", x[:100], calibration=x[150:]), "at least 99"),
         (lambda x: lo.fit_detector("knn", x, calibration=x[:120]), "must be held out"),

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from safetensors.numpy import save_file
 
+import latent_ood as lo
 from latent_ood.data.feature_files import read_features, read_head
 
 FEATURES = np.random.default_rng(0).normal(size=(6, 4)).round(5)
@@ -47,6 +48,7 @@ def test_a_csv_as_programs_save_it(tmp_path, form):
         lambda path: np.savetxt(path, FEATURES),
         lambda path: np.savetxt(path, FEATURES, delimiter=",", header="a,b,c,d"),
         lambda path: PLAIN.to_csv(path),
+        lambda path: path.write_bytes(PLAIN.to_csv(index=False, header=False).replace("-", "−").encode()),
         lambda path: PLAIN.to_csv(path, index=False),
         lambda path: PLAIN.to_csv(path, index=False, header=False, sep=";", decimal=","),
         lambda path: PLAIN.add_prefix("V").to_csv(path, index_label=False),
@@ -77,6 +79,9 @@ def test_a_csv_of_numbers_alone(tmp_path, write):
             {"choices": {"labels": "none", "features": "a,b"}},
         ),
         (b"", "empty", None),
+        (b"400,450,500\n0.5,0.1,0.3\n0.2,0.7,0.4\n", "headings or data", {"header": True}),
+        (b'0.5,"1,174.7"\n0.2,"2,000.5"\n0.3,"3,100.5"\n', "save plain numbers", None),
+        (b"a,1.2,2.6,,,,\nb,1.5,1.1,1.5,1.2,1.5,1.3\nc,2.5,1.1,1.5,1.2,1.5,1.3\n", "row 0 .* no value", None),
     ],
 )
 def test_an_ambiguous_or_bad_csv_names_the_cause(tmp_path, content, message, remedy):
@@ -93,8 +98,32 @@ def test_numbered_labels_and_logits_keep_their_numeric_order(tmp_path):
     assert record.labels.tolist() == record.logits.argmax(1).tolist() == list(range(12))
 
 
-def test_a_counter_among_the_features_is_not_taken_for_one(tmp_path):
-    TABLE.assign(fold=range(6), confidence=0.5).to_parquet(tmp_path / "x.parquet")
+def test_named_logits_are_matched_by_name(tmp_path):
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 3)), columns=["z_cat", "z_dog", "z_eel"])
+    table.to_csv(tmp_path / "a.csv", index=False)
+    table.iloc[:, ::-1].to_csv(tmp_path / "b.csv", index=False)
+    reference, new = (read_features(tmp_path / name, {"logits": "z_*"}) for name in ("a.csv", "b.csv"))
+    lo.fit_detector("msp", reference).save(tmp_path / "detector")
+    found = lo.load_detector(tmp_path / "detector").decide(new).predicted_class
+    np.testing.assert_equal(found, table.to_numpy().argmax(1))
+
+
+def test_an_empty_row_that_shifts_the_row_numbers_is_named(tmp_path):
+    (tmp_path / "x.csv").write_text("a,b\n0.5,0.1\n,\n0.2,0.3\n,\n")
+    with pytest.warns(UserWarning, match="line 3 has only empty cells"):
+        assert len(read_features(tmp_path / "x.csv")) == 2
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        TABLE.assign(fold=range(6), confidence=0.5),
+        TABLE.assign(fold=range(6), y=1, guess=2, epoch=3),
+        (100 * PLAIN).round().add_prefix("pixel").assign(fold=range(6)),
+    ],
+)
+def test_a_counter_among_the_features_is_not_taken_for_one(tmp_path, table):
+    table.to_parquet(tmp_path / "x.parquet")
     with pytest.raises(ValueError, match="--ids=fold"):
         read_features(tmp_path / "x.parquet")
 

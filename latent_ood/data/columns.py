@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from latent_ood.embedding import ROLES, Embedding
+from latent_ood.embedding import ROLES, Embedding, counts_up
 from latent_ood.errors import InputError
 
 # The names that need no flag, in any letter case. pandas gives its index no name, or "Unnamed: 0" once read back.
@@ -56,21 +57,28 @@ def assign_roles(names: Sequence[str], choices: Mapping[str, str]) -> dict[str, 
     order = {"id": 0, "ids": 0, "": 2, "unnamed: 0": 2}
     roles["ids"].sort(key=lambda place: order.get(names[place].casefold(), 1))
     roles["labels"].sort(key=lambda place: not names[place].casefold().startswith("label"))
-    for role, pattern in (("logits", r"\D*(\d+)"), ("features", r"(\d+)")):  # sorted as text, 10 comes before 2
-        if role not in choices and all(re.fullmatch(pattern, names[place]) for place in roles[role]):
-            roles[role].sort(key=lambda place: int(re.sub(r"\D", "", names[place])))
+    if "logits" not in choices and all(re.fullmatch(r"\D*\d+", names[place]) for place in roles["logits"]):
+        roles["logits"].sort(key=lambda place: int(re.sub(r"\D", "", names[place])))
+    # Numbered columns that were sorted as text, with 10 before 2, are put back. Any other order is the user's.
+    own = [names[place] for place in roles["features"]]
+    if "features" not in choices and own == sorted(own) and counts_up(sorted(own, key=len)):
+        roles["features"].sort(key=lambda place: int(names[place]))
     return roles
 
 
 def suspect_column(frame: pd.DataFrame, features: list[int], has_header: bool = True) -> str | None:
-    """A column of whole numbers among fractional ones, named unlike them, is likely an id or a label."""
+    """A column of whole numbers that stands out, by its values or its name, is likely an id or a label."""
     part = frame.iloc[:1000, features]
     if len(features) < 2 or not all(map(pd.api.types.is_numeric_dtype, set(part.dtypes))):
         return None
     values, stems = part.to_numpy(float, na_value=np.nan), [re.sub(r"\d+", "", str(name)) for name in part.columns]
-    whole = np.flatnonzero((values == values.round()).all(0) & values.any(0))
-    for place in whole if len(whole) <= min(3, len(features) - 1) else ():
-        if stems.count(stems[place]) == 1 if has_header else place in (0, len(features) - 1):
+    whole, families = np.flatnonzero((values == values.round()).all(0) & values.any(0)), Counter(stems)
+    few, numbered = len(whole) <= min(3, len(features) - 1), max(families.values()) >= max(4, len(features) / 2)
+    for place in whole:
+        named_apart = has_header and families[stems[place]] == 1 and (few or numbered)
+        at_an_end = not has_header and few and place in (0, len(features) - 1)
+        counts_rows = len(values) >= 20 and (np.diff(values[:, place]) == 1).all()
+        if named_apart or at_an_end or (counts_rows and place == 0):
             return str(part.columns[place])
     return None
 
@@ -78,7 +86,7 @@ def suspect_column(frame: pd.DataFrame, features: list[int], has_header: bool = 
 def require_plain_features(frame: pd.DataFrame, features: list[int], has_header: bool = True) -> None:
     if name := suspect_column(frame, features, has_header):
         raise InputError(
-            f"column {name} holds whole numbers, unlike the others; "
+            f"column {name} holds whole numbers, and may be no feature; "
             f"say what it is with --ids={name}, --labels={name}, --groups={name} or --features"
         )
 
@@ -101,11 +109,11 @@ def from_frame(frame: pd.DataFrame, roles: dict[str, list[int]] | None = None) -
     fields: dict[str, Any] = {role: frame.iloc[:, roles[role][0]].to_numpy() for role in ROLES[:3] if roles[role]}
     if "ids" not in fields and not isinstance(frame.index, pd.RangeIndex):
         fields["ids"] = frame.index.to_flat_index().map(str).to_numpy()
-    if roles["logits"]:
-        fields["logits"] = _numbers(frame.iloc[:, roles["logits"]])
-    features, columns = _numbers(frame.iloc[:, roles["features"]]), [names[place] for place in roles["features"]]
-    named = len(set(columns)) == features.shape[1] and not all(name.isdigit() for name in columns)
-    return Embedding(features, columns=tuple(columns) if named else None, **fields)
+    for role, field in (("features", "columns"), ("logits", "logit_columns")):
+        if roles[role] or role == "features":
+            fields[role], own = _numbers(frame.iloc[:, roles[role]]), tuple(names[place] for place in roles[role])
+            fields[field] = own if len(set(own)) == fields[role].shape[1] else None
+    return Embedding(**fields)
 
 
 def _numbers(frame: pd.DataFrame) -> np.ndarray:

@@ -14,10 +14,12 @@ import numpy as np
 import pandas as pd
 
 from latent_ood.data.columns import assign_roles, from_frame, require_plain_features, usual_role, with_hints
-from latent_ood.embedding import Embedding
+from latent_ood.embedding import Embedding, counts_up
 from latent_ood.errors import InputError
 
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|[-+]?(nan|inf|infinity)", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+−]?((\d+[.,]?\d*|[.,]\d+)(e[-+−]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
+# With thousands separators, or an accountant's minus. They are refused, and must not pass for ids or headings instead.
+_FORMATTED = re.compile(r"[-+−(]?\d{1,3}([.,\s']\d{3})+([.,]\d+)?[-)]?|\(\d+([.,]\d+)?\)|\d+([.,]\d+)?-")
 _SAMPLE_ROWS = 60
 
 
@@ -26,6 +28,11 @@ class _Layout(NamedTuple):
     skipped: int  # lines above the data
     names: list[str] | None
     rows: list[list[str]]  # the first few of the data
+
+    @property
+    def blank(self) -> str:
+        """The characters of a row of empty cells."""
+        return f'{self.delimiter} \t\n"'
 
 
 def read_csv(
@@ -55,7 +62,11 @@ def read_csv(
         raise InputError(f"its last row is called {last}; delete it if it is a sum, or rename it")
     if "features" not in choices:
         require_plain_features(frame, roles["features"], bool(layout.names))
+    if not roles["ids"]:
+        _warn_of_empty_rows(lines, layout)
     record = from_frame(frame, roles)
+    if not layout.names:
+        record.columns = record.logit_columns = None
     if (
         roles["labels"]
         and frame.iloc[:, roles["labels"][0]].str.fullmatch(r"(0|-?[1-9]\d{0,14})(\.0*)?", na=False).all()
@@ -64,8 +75,21 @@ def read_csv(
     return record
 
 
+def _warn_of_empty_rows(lines: list[str], layout: _Layout) -> None:
+    """A spreadsheet writes a gap, and pandas a row of NaN, as delimiters alone. Without ids, the difference matters."""
+    filled = [number for number, line in enumerate(lines) if number >= layout.skipped and line.strip(layout.blank)]
+    for number in range(layout.skipped, max(filled, default=0)):
+        if lines[number].strip() and not lines[number].strip(layout.blank):
+            message = f"line {number + 1} has only empty cells, and is left out; the rows are numbered without it"
+            return warnings.warn(message, stacklevel=2)
+
+
 def _is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell) is not None
+
+
+def _is_numeric(cell: str) -> bool:
+    return _is_number(cell) or _FORMATTED.fullmatch(cell) is not None
 
 
 def _cells(rows: list[list[str]], place: int) -> list[str]:
@@ -117,7 +141,8 @@ def _layout(lines: list[str], header: bool | None, in_doubt: str | None) -> _Lay
     filled = float(np.median([sum(map(bool, row)) for _, row in rows[len(rows) // 2 :]]))
 
     def is_title(row: list[str]) -> bool:
-        return sum(map(bool, row)) <= max(1.0, filled / 2) < filled and not _is_number(next(filter(None, row)))
+        is_short = sum(map(bool, row)) <= max(1.0, filled / 2) < filled
+        return is_short and not _is_number(next(filter(None, row))) and sum(map(_is_number, row)) < 2
 
     while len(rows) > 1 and is_title(rows[0][1]):
         del rows[0]
@@ -133,18 +158,38 @@ def _has_header(first: list[str], data: list[list[str]], in_doubt: str | None) -
     if not numbers or any(cell and usual_role(cell) for cell in first[:1]):
         return True
     below = [cell for row in data for cell, above in zip(row, first, strict=False) if _is_number(above)]
-    counts_up = any(numbers == [str(start + step) for step in range(len(numbers))] for start in (0, 1))
     named = first[0] == "" or any(cell and usual_role(cell) for cell in first)
-    if counts_up and len(numbers) > 1 and (named or not data or not all(cell.lstrip("-").isdigit() for cell in below)):
+    if (
+        counts_up(numbers)
+        and len(numbers) > 1
+        and (named or not data or not all(cell.lstrip("-").isdigit() for cell in below))
+    ):
         return True  # as pandas numbers its columns
     odd = [
         cell for cell, next_cell in zip(first, data[0] if data else [], strict=False) if cell and _is_number(next_cell)
     ]
-    if (counts_up and len(numbers) > 2) or not all(map(_is_number, odd)):
+    if (counts_up(numbers) and len(numbers) > 2) or not all(map(_is_numeric, odd)) or _is_axis(numbers, data):
         if in_doubt:
             return in_doubt == "yes"
         raise InputError(f"its first row ({', '.join(first[:4])}...) may be headings or data; give --header=yes or no")
     return False
+
+
+def _is_axis(first: list[str], data: list[list[str]]) -> bool:
+    """Whether numbers rise or fall throughout, as wavelengths do, above rows that are unlike them."""
+
+    def values(row: list[str]) -> np.ndarray:
+        return np.array([cell.replace(",", ".").replace("−", "-") for cell in row if _is_number(cell)], float)
+
+    def is_ordered(row: np.ndarray) -> bool:
+        return bool((row[1:] > row[:-1]).all() or (row[1:] < row[:-1]).all())
+
+    if not data or len(first) < 3 or not is_ordered(own := values(first)):
+        return False
+    below = [values(row) for row in data]
+    cells = np.concatenate(below)
+    whole_unlike_them = (own == own.round()).all() and 2 * (cells != cells.round()).sum() > len(cells)
+    return bool(whole_unlike_them or (len(own) >= 10 and not any(map(is_ordered, below))))
 
 
 def _with_text_columns(rows: list[list[str]], choices: Mapping[str, str]) -> dict[str, str]:
@@ -152,7 +197,7 @@ def _with_text_columns(rows: list[list[str]], choices: Mapping[str, str]) -> dic
     found = dict(choices)
     for place in range(max(map(len, rows))):
         cells = _cells(rows, place)
-        if str(place + 1) not in found.values() and 2 * sum(map(_is_number, cells)) < len(cells):
+        if str(place + 1) not in found.values() and 2 * sum(map(_is_numeric, cells)) < len(cells):
             found.setdefault(
                 "ids" if "ids" not in found and len(set(cells)) == len(cells) else "labels", str(place + 1)
             )
@@ -168,7 +213,7 @@ def _decimal_mark(rows: list[list[str]], places: list[int]) -> str:
 
 
 def _parse(lines: list[str], layout: _Layout, names: list[str], numeric: list[int]) -> pd.DataFrame:
-    decimal, blank = _decimal_mark(layout.rows, numeric), f'{layout.delimiter} \t\n"'
+    decimal, blank = _decimal_mark(layout.rows, numeric), layout.blank
     # Spreadsheets pad rows with empty cells, and tables with empty rows.
     body = [line.rstrip(blank[:-1]) + "\n" if line.strip(blank) else "\n" for line in lines[layout.skipped :]]
     try:
@@ -200,6 +245,7 @@ def _parse(lines: list[str], layout: _Layout, names: list[str], numeric: list[in
             if (bad := values.isna() & cells.notna()).any():
                 row = int(bad.argmax())
                 remedy = "; if it is no feature, give --ids, --labels or --features" if values.isna().all() else ""
+                remedy = "; save plain numbers" if _FORMATTED.fullmatch(cells.iloc[row]) else remedy
                 where = f"row {row} (line {line_of(row)}), column {names[place]}"
                 raise InputError(f"{where} holds {cells.iloc[row]!r}, which is not a number{remedy}")
             frame[place] = values.astype(float)

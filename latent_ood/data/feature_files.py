@@ -15,7 +15,8 @@ from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
 
 _ARRAYS, _TEXT = (".npy", ".npz", ".safetensors"), (".csv", ".tsv", ".txt")
-FEATURE_SUFFIXES = (*_ARRAYS, ".parquet", ".pq", *_TEXT)
+BINARY_SUFFIXES = (*_ARRAYS, ".parquet", ".pq")
+FEATURE_SUFFIXES = (*BINARY_SUFFIXES, *_TEXT)
 _USUAL = {"features": "features", "logits": "logits", "labels": "labels?", "groups": "groups?", "ids": "ids?"}
 
 

@@ -165,7 +165,8 @@ class PhotoPreprocessing(NamedTuple):
             pixels = (pixels - np.float64(self.levels[0])) / (self.levels[1] - self.levels[0] or 1)
         elif not has_white(pixels.dtype) and (pixels.min() < 0 or pixels.max() > 1):
             raise InputError(
-                f"{source} has float or 32-bit pixels outside [0, 1], so its white level is unknown; give levels"
+                f"{source} has float or 32-bit pixels outside [0, 1], so its white level is unknown; "
+                "give levels to `detect fit` or `load_model`"
             )
         return np.broadcast_to(np.atleast_3d(2 * resize(pixels, self.size) - 1), (self.size, self.size, 3))
 

@@ -1,12 +1,12 @@
 """From whatever a caller holds (arrays, tensors, a DataFrame, a dict) to one checked `Embedding`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from latent_ood.embedding import ROW_FIELDS, Embedding, Head
+from latent_ood.embedding import ROW_FIELDS, Embedding, Head, counts_up
 from latent_ood.errors import InputError
 from latent_ood.kernels.rows import as_array, as_rows
 
@@ -27,8 +27,15 @@ def as_record(features: Any, labelled: bool = True, **given: Any) -> Embedding:
     if not labelled:
         record.labels = record.groups = None
 
-    logits = None if record.logits is None else _matrix(record.logits, "logits")
-    rows = logits[:, :0] if record.features is None and logits is not None else _matrix(record.features, "features")
+    rows, logits = None if record.features is None else _matrix(record.features, "features"), None
+    if record.logits is not None:
+        logits = _matrix(record.logits, "logits")
+        is_column = rows is not None and len(rows) > 1 and logits.shape == (1, len(rows))
+        logits = with_both_classes(logits.T if is_column else logits)
+    if rows is None:
+        if logits is None:
+            raise InputError("there are neither features nor logits")
+        rows = logits[:, :0]
     layers = {name: _matrix(layer, name) for name, layer in record.layers.items()}
     for name, matrix in {"logits": logits, **layers}.items():
         if matrix is not None and len(matrix) != len(rows):
@@ -39,12 +46,28 @@ def as_record(features: Any, labelled: bool = True, **given: Any) -> Embedding:
 
 def _matrix(values: Any, name: str) -> np.ndarray:
     """A vector is one row, and an empty list none. No columns mark features that were not given."""
-    if values is None:
-        raise InputError("there are neither features nor logits")
     array = as_array(values, name)
     if array.shape[-1:] == (0,) and array.ndim <= 2:
         return np.empty((len(array), 0), np.float32)
     return as_rows(array[None] if array.ndim == 1 else array, name)
+
+
+def with_both_classes(logits: np.ndarray) -> np.ndarray:
+    """A binary classifier's lone logit z, or its weights, as the two (-z/2, z/2) with the same probabilities."""
+    return np.concatenate([-logits / 2, logits / 2], -1) if logits.shape[-1] == 1 else logits
+
+
+def in_order(matrix: np.ndarray, names: Sequence[str] | None, wanted: Sequence[str] | None) -> np.ndarray:
+    """A table's columns in the order of the `wanted` names. Where names tell nothing, they stay as they are."""
+    if names is None or wanted is None or list(names) == list(wanted) or (counts_up(names) and counts_up(wanted)):
+        return matrix
+    places = {key: place for fold in (str.casefold, str) for place, key in enumerate(map(fold, names))}
+    order = [places.get(name, places.get(name.casefold(), -1)) for name in wanted]
+    if min(order, default=0) >= 0:
+        return matrix.take(order, 1)
+    if max(order) < 0 or counts_up(names) or counts_up(wanted):
+        return matrix
+    raise InputError(f"the input lacks the column {wanted[order.index(-1)]!r}, which the reference has")
 
 
 def as_column(values: Any, name: str, count: int) -> Any:
@@ -87,14 +110,16 @@ def as_head(head: Any, record: Embedding) -> Head:
     width = record.need("features").shape[1]
     if width not in weights.shape:
         raise InputError(f"the head's weights are {list(weights.shape)}, but the features are {width} wide")
-    weights = weights if len(weights) == width else weights.T
+    weights, is_square = weights if len(weights) == width else weights.T, weights.shape == (width, width) and width > 1
     bias = np.zeros(weights.shape[1], weights.dtype) if bias is None else bias
+    if weights.shape[1] == len(bias) == 1:
+        weights, bias = with_both_classes(weights), with_both_classes(bias)
     for name, count in (("bias", len(bias)), ("logits", len(bias if record.logits is None else record.logits.T))):
         if count != weights.shape[1]:
             raise InputError(f"the head's weights have {weights.shape[1]} classes, and the {name} {count}")
     if isinstance(head, Head):
-        return head
-    layouts = [Head(weights, bias), *[Head(weights.T, bias)] * (weights.shape[1] == width)]
+        return Head(weights, bias)
+    layouts = [Head(weights, bias), *[Head(weights.T, bias)] * is_square]
     if record.logits is None:
         if not np.array_equal(layouts[0].weights, layouts[-1].weights):
             raise InputError("the head's weights are square, so their layout is unknown: give logits too")
@@ -106,22 +131,47 @@ def as_head(head: Any, record: Embedding) -> Head:
     return layouts[np.argmin(gaps)]
 
 
+def name_text(name: Any) -> str:
+    """A class as text, by which 3, 3.0 and "3" are one."""
+    return str(int(name) if isinstance(name, float) and name.is_integer() else name)
+
+
+def as_names(classes: Any, count: int) -> np.ndarray:
+    """The logits' names, from a sequence, or from a dict of either direction: `id2label` or `class_to_idx`."""
+    if isinstance(classes, Mapping):
+        directions = [
+            {name_text(a): b for a, b in pairs} for pairs in (classes.items(), map(reversed, classes.items()))
+        ]
+        by_column = next((x for x in directions if x.keys() == set(map(str, range(len(classes))))), None)
+        if by_column is None:
+            raise InputError("classes, as a dict, must pair each name with a column number from 0")
+        classes = [by_column[str(column)] for column in range(len(classes))]
+    if len(classes) != count:
+        raise InputError(f"classes has {len(classes)} names for {count} logits")
+    return np.asarray(list(classes))
+
+
 def class_numbers(labels: np.ndarray, logits: np.ndarray, classes: Any = None) -> tuple[np.ndarray, np.ndarray]:
     """Each label's column of the logits, and the columns' names.
 
-    Without `classes`, whole numbers within range are columns, and other labels take the columns in sorted order.
+    Labels that are not among `classes` are columns if they are whole numbers within range. Without `classes`, any
+    others take the columns in sorted order.
     """
     names, index = np.unique(labels, return_inverse=True)
     count, whole = logits.shape[1], names.dtype.kind in "iuf" and bool((names == names.round()).all())
+    are_columns = whole and names.min() >= 0 and names.max() < count
     if classes is not None:
-        if len(classes) != count or len(set(map(str, classes))) != count:
-            raise InputError(f"classes must name each of the {count} logits once, and has {len(classes)} names")
-        columns = {str(name): column for column, name in enumerate(np.asarray(classes).tolist())}
-        if unknown := [name for name in names.tolist() if str(name) not in columns]:
+        classes = as_names(classes, count)
+        columns = {name_text(name): column for column, name in enumerate(classes.tolist())}
+        if len(columns) < count:
+            raise InputError(f"classes must name each of the {count} logits once, and has {len(columns)} names")
+        unknown = [name for name in names.tolist() if name_text(name) not in columns]
+        if not unknown:
+            return np.array([columns[name_text(name)] for name in names.tolist()], int)[index], classes
+        if not are_columns or len(unknown) < len(names) or any(name.isdigit() for name in columns):
             raise InputError(f"the label {unknown[0]!r} is none of the model's classes")
-        return np.array([columns[str(name)] for name in names.tolist()], int)[index], np.asarray(classes)
-    if whole and names.min() >= 0 and names.max() < count:
-        return names.astype(int)[index], np.arange(count)
+    if are_columns:
+        return names.astype(int)[index], np.arange(count) if classes is None else classes
     if len(names) != count:
         raise InputError(f"there are {len(names)} labels for {count} logits; give classes, in the order of the logits")
     confusion = np.zeros((count, count))

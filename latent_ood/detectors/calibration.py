@@ -22,13 +22,20 @@ def _own_matrix(record: Embedding) -> np.ndarray:
     return next(iter(record.matrices().values()))
 
 
+def _recurs(identities: np.ndarray) -> np.ndarray:
+    """Marks rows that new data will repeat too, such as a blank image's: very common ones, or the only few repeated."""
+    _, index, sizes = np.unique(identities, return_inverse=True, return_counts=True)
+    typical = np.median(sizes)
+    unusual = sizes > max(2, 5 * typical - 3)
+    are_few = unusual.sum() <= 5 and sizes[unusual].sum() <= 0.15 * len(index)
+    return (unusual if are_few else sizes > max(20, len(index) / 100, 5 * typical))[index]
+
+
 def groups_of_copies(record: Embedding) -> np.ndarray:
-    """Identical rows are copies of one item, unless one row is so common that new data will repeat it too."""
+    """Identical rows are copies of one item, unless they recur by nature: then each must keep its full weight."""
     [identities] = row_identities(_own_matrix(record))
-    _, first, index, sizes = np.unique(identities, return_index=True, return_inverse=True, return_counts=True)
-    return np.where(
-        sizes[index] > max(20, len(record) / 100, 5 * np.median(sizes)), np.arange(len(record)), first[index]
-    )
+    _, first, index = np.unique(identities, return_index=True, return_inverse=True)
+    return np.where(_recurs(identities), np.arange(len(record)), first[index])
 
 
 def rows_to_leave_out(record: Embedding, alpha: float, seed: int, classes: np.ndarray | None = None) -> np.ndarray:
@@ -43,10 +50,17 @@ def rows_to_leave_out(record: Embedding, alpha: float, seed: int, classes: np.nd
                 f"alpha={alpha} needs {needed} images that the network did not train on, and there are {len(order)}; "
                 "give others as calibration"
             )
-    if count <= needed:
+    if count <= needed + needed // 10:
         copies = f" ({len(record)} rows, but a group or copies of a row count once)" if count < len(record) else ""
         raise InputError(
-            f"alpha={alpha} needs {needed} independent rows to calibrate on and more to fit, not {count}{copies}"
+            f"alpha={alpha} needs {needed} independent rows to calibrate on and {1 + needed // 10} more to fit, "
+            f"not {count}{copies}; raise alpha, or give calibration"
+        )
+    if count < 1.5 * needed:
+        warnings.warn(
+            f"alpha={alpha} takes {needed} of the {count} independent rows to calibrate on, so few are left to fit and "
+            "outliers may be missed; raise alpha, or give calibration",
+            stacklevel=3,
         )
     if classes is None:
         return np.isin(groups, order[: max(needed, math.floor(_HELD_OUT_SHARE * count))])
@@ -83,7 +97,7 @@ def unseen_part(calibration: Embedding, reference: Embedding, alpha: float) -> E
                 raise InputError(
                     f"{repeats.sum()} of {len(own)} calibration rows are also in features; they must be held out"
                 )
-            usable &= ~repeats
+            usable &= ~repeats | _recurs(np.concatenate([own, others]))[: len(own)]
         if calibration.groups is None and len(np.unique(own)) < 0.9 * len(own):
             calibration = replace(calibration, groups=groups_of_copies(calibration))
     return calibration if usable.all() else calibration[usable]

@@ -28,11 +28,6 @@ def switch(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def require_classes(count: int) -> None:
-    if count < 2:
-        raise InputError("this method needs logits of at least two classes")
-
-
 def by_class(logits: np.ndarray) -> np.ndarray:
     """The same values, laid out so that NumPy reduces few classes with vector instructions."""
     return np.asfortranarray(logits) if logits.shape[1] <= 32 else logits

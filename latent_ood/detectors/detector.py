@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from latent_ood.data.records import as_record
+from latent_ood.data.records import as_record, in_order
 from latent_ood.detectors import find_method, storage
 from latent_ood.detectors.common import State
 from latent_ood.detectors.thresholds import ConformalScale, algorithm1_threshold, discoveries
@@ -46,6 +46,7 @@ class Detector:
     source: State = field(default_factory=dict)  # labelled held-out rows, to estimate accuracy from
     notes: dict[str, Any] = field(default_factory=dict)  # the command line's, on how it read the reference
     gallery: State = field(default_factory=dict)  # the command line's: neighbours for a method that finds none
+    logit_columns: Any = None  # their names in a table
 
     def __repr__(self) -> str:
         return f"Detector({self.method!r}, alpha={self.alpha}, threshold={self.threshold}, options={self.options})"
@@ -102,7 +103,12 @@ class Detector:
 
     def checked(self, features: Any, logits: Any = None, labelled: bool = False) -> Embedding:
         """The inputs as the method takes them."""
-        inputs = self._in_column_order(as_record(features, labelled, logits=logits))
+        inputs = as_record(features, labelled, logits=logits)
+        if "features" in inputs.matrices():
+            inputs.features = in_order(inputs.features, inputs.columns, self.columns)
+        if inputs.logits is not None and logits is None:
+            inputs.logits = in_order(inputs.logits, inputs.logit_columns, self.logit_columns)
+        inputs.columns = inputs.logit_columns = None
         if not len(inputs):
             empty = {name: np.empty((0, width), np.float32) for name, width in self.widths.items()}
             inputs = Embedding(empty.pop("features", inputs.features), empty.pop("logits", None), empty)
@@ -122,19 +128,6 @@ class Detector:
         if "means" in self.calibration:
             return self.calibration["means"].search(unit_rows(inputs.need("features")), [1])[1][:, 0]
         return inputs.need("logits").argmax(1) if "names" in self.calibration else np.zeros(len(inputs), int)
-
-    def _in_column_order(self, inputs: Embedding) -> Embedding:
-        if self.columns is None or inputs.columns is None or list(inputs.columns) == list(self.columns):
-            return inputs
-        places = {key: place for fold in (str.casefold, str) for place, key in enumerate(map(fold, inputs.columns))}
-        order = [places.get(name, places.get(name.casefold(), -1)) for name in self.columns]
-        if max(order) < 0:  # named another way altogether, so only their order can tell
-            return inputs
-        if min(order) < 0:
-            raise InputError(
-                f"the input lacks the column {self.columns[order.index(-1)]!r}, which the detector was fitted on"
-            )
-        return replace(inputs, features=inputs.features.take(order, 1), columns=self.columns)
 
     @cached_property
     def _scales(self) -> list[ConformalScale]:

@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from latent_ood.detectors.common import State, by_class, mean_row, require_classes
+from latent_ood.detectors.common import State, by_class, mean_row
 from latent_ood.embedding import Embedding
 from latent_ood.kernels.rows import map_rows, squared_norms
 
 
 def fit(reference: Embedding) -> State:
     weights, rows = reference.need("head").weights.astype(np.float64), reference.need("features")
-    require_classes(weights.shape[1])
     products = weights.T @ weights
     gaps = products.diagonal() + products.diagonal()[:, None] - 2 * products
     apart = gaps > 1e-12 * products.max()  # a class has no boundary with itself, or with a copy

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from latent_ood.data.records import as_head, as_record, class_numbers
+from latent_ood.data.records import as_head, as_names, as_record, class_numbers
 from latent_ood.detectors import calibration as held_out_rows
 from latent_ood.detectors import find_method
 from latent_ood.detectors.common import State, class_means, option
@@ -83,6 +83,7 @@ def fit_detector(
         _class_names(whole),
         reference.head,
         reference.model,
+        logit_columns=reference.logit_columns if logits is None else None,
     )
     if threshold_rule == "algorithm1":
         held_out, scores = replace(reference, groups=None, labels=None), module.leave_one_out(detector.state)
@@ -124,9 +125,7 @@ def _class_names(record: Embedding) -> np.ndarray | None:
     if not record.has_logits:
         return None
     if record.classes is not None:
-        if len(record.classes) != (count := record[:0].need("logits").shape[1]):
-            raise InputError(f"classes has {len(record.classes)} names for {count} logits")
-        return np.asarray(list(record.classes))
+        return as_names(record.classes, record[:0].need("logits").shape[1])
     if record.labels is not None:
         with suppress(InputError):  # the labels need not be the classifier's classes
             sample = record[np.r_[: len(record) : 1 + len(record) // 2000, np.unique(record.labels, True)[1]]]

@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from latent_ood.detectors.common import State, log_sum_exp, option, require_classes
+from latent_ood.detectors.common import State, log_sum_exp, option
 from latent_ood.embedding import Embedding
 from latent_ood.kernels.rows import map_rows
 
 
 def fit(reference: Embedding, *, gamma: float = 0.1, top: int = 100) -> State:
-    require_classes(reference[:0].need("logits").shape[1])
     return {"gamma": option("gamma", gamma, 0), "top": option("top", top, 0, whole=True)}
 
 

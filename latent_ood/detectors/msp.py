@@ -5,13 +5,12 @@ That ranks inputs as 1 - p does, but cannot round to a tie for a very confident 
 
 import numpy as np
 
-from latent_ood.detectors.common import State, log_sum_exp, require_classes
+from latent_ood.detectors.common import State, log_sum_exp
 from latent_ood.embedding import Embedding
 from latent_ood.kernels.rows import map_rows
 
 
 def fit(reference: Embedding) -> State:
-    require_classes(reference[:0].need("logits").shape[1])
     return {}
 
 

@@ -24,12 +24,14 @@ from latent_ood.kernels.knn import Index
 FORMAT_VERSION = 1
 MARKER = "detector.json"
 
-_ARRAYS = "arrays-????????"
+_ARRAYS = "arrays-" + "[0-9a-f]" * 8
 _TUPLES = {"head": Head, "model": PackedModel}
 
 
 def require_free(folder: Path) -> None:
     require_ours(folder, MARKER, _ARRAYS)
+    if (folder / MARKER).exists() and not any(folder.glob(_ARRAYS)):
+        raise InputError(f"{folder} holds other files ({MARKER}, with no arrays); choose a new or empty folder")
 
 
 def write(folder: Path, fields: Mapping[str, Any]) -> None:

@@ -32,6 +32,8 @@ def as_rows(values: Any, name: str) -> np.ndarray:
 
 
 def as_array(values: Any, name: str) -> np.ndarray:
+    if isinstance(values, list | tuple) and values and hasattr(values[0], "detach"):
+        values = [as_array(each, name) for each in values]
     if hasattr(values, "detach"):  # PyTorch's, which may carry a gradient or a type that NumPy lacks
         values = values.detach().cpu()
         values = values.float() if values.is_floating_point() and values.element_size() < 4 else values

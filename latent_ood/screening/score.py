@@ -13,7 +13,7 @@ from latent_ood.detectors import knn
 from latent_ood.detectors.detector import Detector
 from latent_ood.embedding import Embedding, combine
 from latent_ood.errors import InputError
-from latent_ood.files import replacing, spreadsheet_text
+from latent_ood.files import spreadsheet_text
 from latent_ood.screening.inputs import TableOptions, embedded, holds_features, listed
 
 _MOST_SAMPLED = 5000
@@ -61,7 +61,7 @@ def score(detector: Detector, source: str, table: TableOptions, fdr: float | Non
 
 def write_scores(path: Path, columns: dict[str, list[Any]]) -> None:
     safe = [(spreadsheet_text(x) if isinstance(x, str) else x for x in column) for column in columns.values()]
-    with replacing(path) as partial, partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         csv.writer(file).writerow(columns)
         csv.writer(file).writerows(zip(*safe, strict=True))
 

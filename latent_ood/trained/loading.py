@@ -85,6 +85,8 @@ def load_seed(
     names = list(OPEN_SET_HEADS) if config.study == "open_set" else [""]
     if network is not None and network not in names:
         raise InputError(f"{workdir.path} has no network {network!r}")
+    if seed >= config.num_seeds and not any(workdir.checkpoints(seed, name).exists() for name in names):
+        raise InputError(f"{workdir.path} has seeds 0 to {config.num_seeds - 1}, not {seed}")
     name = network or next((name for name in names if workdir.checkpoints(seed, name).exists()), names[0])
     require_trained(workdir, config, seed, name)
     if pretrained is None and config.model.get("weights", "none") != "none":

@@ -162,6 +162,8 @@ def _listed(images: Any) -> Listing | np.ndarray:
         return list_images(images)
     if isinstance(images, Sequence) and images and isinstance(images[0], str | os.PathLike):
         return Listing(list(map(os.fspath, images)), list(map(Path, images)), None, 0)
+    if isinstance(images, Sequence) and len(shapes := {np.shape(image) for image in images}) > 1:
+        raise InputError(f"arrays of {len(shapes)} shapes cannot be one batch; embed each shape alone, or give files")
     array = np.atleast_1d(np.asarray(images))
     if array.ndim == 3 and array.shape[-1] in (1, 3, 4):
         raise InputError(f"images of shape {list(array.shape)} look like one image; give a batch, as images[None]")
