@@ -34,7 +34,7 @@ def risk_by_coverage(scores: np.ndarray, correct: np.ndarray) -> np.ndarray:
 
 def roc_curve(id_scores: np.ndarray, ood_scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The shares of each set that are flagged, as the threshold falls through every score."""
-    limits = np.append(np.unique(np.concatenate([id_scores, ood_scores]))[::-1], -np.inf)
+    limits = np.unique(np.concatenate([id_scores, ood_scores, [-np.inf]]))[::-1]
     first, second = (1 - np.searchsorted(np.sort(x), limits, "right") / len(x) for x in (id_scores, ood_scores))
     return first, second
 

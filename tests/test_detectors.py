@@ -230,7 +230,7 @@ def test_the_nearest_reference_is_named_by_its_original_row():
         (lambda x: lo.fit_detector("subspace", x, labels=[1, None] * 100), "row 1"),
         (lambda x: lo.fit_detector("subspace", x, labels=["a", "b", np.nan, "a"] * 50), "row 2"),
         (lambda x: lo.fit_detector("subspace", x, labels=[1, 2]), "each of 200"),
-        (lambda x: lo.fit_detector("layered_knn", x), "needs frozen_stage"),
+        (lambda x: lo.fit_detector("layered_knn", x), "needs a network's inner layers"),
         (lambda x: lo.fit_detector("energy", x), "needs logits or head"),
         (lambda x: lo.fit_detector("msp", x[:100], logits=x[:100], calibration=x[100:]), "calibration: .* logits"),
         (lambda x: lo.fit_detector("vim", x, logits=x), "needs head"),

@@ -16,6 +16,7 @@ import latent_ood as lo
 from latent_ood.data import photos
 from latent_ood.data.images import PhotoPreprocessing, read_image
 from latent_ood.settings import load_config
+from latent_ood.studies.open_set.methods import methods_of
 from latent_ood.studies.open_set.sets import load_data
 from latent_ood.studies.open_set.study import prepare
 from latent_ood.studies.schema import finalize
@@ -127,6 +128,14 @@ def test_bad_settings(scenes, tmp_path, overrides, message):
     small = {"data.root": str(scenes), "data.size": "32", "model.backbone": "resnet20", "model.weights": "none"}
     with pytest.raises(ValueError, match=message):
         prepare(finalize(load_config("ucm:1"), SETTING | small | overrides), Workdir(tmp_path))
+
+
+@pytest.mark.parametrize(("backbone", "stage"), [("resnet20", "stage2"), ("resnet50", "stage3")])
+def test_from_scratch_best_takes_the_stage_before_the_last(scenes, tmp_path, backbone, stage):
+    own = {"data.root": str(scenes), "data.size": "32", "model.backbone": backbone, "model.weights": "none"}
+    config = finalize(load_config("ucm:1"), SETTING | own)
+    prepare(config, Workdir(tmp_path))
+    assert methods_of(config)["best"].options["layers"] == {"features": 1, stage: 2}
 
 
 def test_one_picture_in_two_encodings_is_refused(scenes, tmp_path):

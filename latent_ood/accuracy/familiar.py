@@ -1,4 +1,4 @@
-"""A check on the estimate for a batch that cannot be told from the source, once the classes' shares may differ.
+"""A check on the estimate for a batch that can hardly be told from the source, once the classes' shares may differ.
 
 Each class is then about as accurate as it is on the source, whatever the fitted networks make of this classifier.
 """
@@ -23,8 +23,9 @@ class _Likeness(NamedTuple):
 def anchored(estimate: Estimate, batch: Batch) -> Estimate:
     """Draws the estimate toward the source's accuracy, as far as the batch is like it and large enough to show that."""
     accuracy, error, gap, size = _likeness(sampled(batch))
-    # Nine in ten unshifted batches stay below 1.6. The limits were chosen on the pool that the networks were fitted on.
-    trust = np.interp(gap * size**0.5, [1.6, 2.1], [1, 0]) * np.interp(size, [40, 120], [0, 1])
+    # The gap must be within chance, or small outright. The limits were chosen on the pool that fitted the networks.
+    alike = max(np.interp(gap * size**0.5, [1.6, 2.1], [1, 0]), np.interp(gap, [0.08, 0.12], [1, 0]))
+    trust, error = alike * np.interp(size, [40, 120], [0, 1]), max(error, 0.16 * gap)
     # A shift too slight to notice lowers accuracy more often than it raises it.
     own = np.clip(estimate.value, accuracy - error, accuracy + error), accuracy - 2.5 * error, accuracy + 2 * error
     return Estimate(*(trust * np.clip(own, 0, 1) + (1 - trust) * np.array(estimate)).tolist())

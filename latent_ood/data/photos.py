@@ -33,8 +33,6 @@ def files_by_class(source: str) -> dict[str, list[Any]]:
 
 
 def load_classes(files: dict[str, list[Any]], names: Sequence[str], size: int) -> LabelledImages:
-    if missing := [name for name in names if class_key(name) not in files]:
-        raise InputError(f"the data has no class {missing[0]!r}; it has {', '.join(sorted(files)) or 'no images'}")
     rows = [(name, file) for name in names for file in files[class_key(name)]]
     ids = [f"{name}/{Path(file.name).stem}" for name, file in rows]
     # One picture in two encodings is not identical, and would land on both sides of a split.

@@ -6,7 +6,7 @@ from latent_ood.data.photos import class_key
 from latent_ood.report import estimates
 from latent_ood.report import open_set_figures as figures
 from latent_ood.report import open_set_paper as paper
-from latent_ood.report.page import Table, cell, frame, write_page
+from latent_ood.report.page import Table, cell, counted, frame, write_page
 from latent_ood.report.saved import Saved
 
 _TITLES = {"dpn": "dpn (trains on OOD classes)", "best_ensemble": "best, an ensemble of its seeds"}
@@ -111,9 +111,9 @@ def write_report(folder: Path) -> Path:
         ],
         title="Open-set detection" + (f": UC Merced, Setting {setting}" if setting else ""),
         subtitle=(
-            f"{config['num_seeds']} seeds of a {model['backbone']} ({start}), {config['train']['epochs']} epochs, "
-            f"averaged over {model['views']} views. After Saha et al., “Compact feature representation for "
-            "unsupervised OOD detection”."
+            f"{counted(config['num_seeds'], 'seed')} of a {model['backbone']} ({start}), "
+            f"{counted(config['train']['epochs'], 'epoch')}, with {counted(model['views'], 'view')} of each image. "
+            "After Saha et al., “Compact feature representation for unsupervised OOD detection”."
         ),
         banner="This run uses the development part of the images only." if data["part"] == "development" else "",
         notes=notes + saved.summary["notes"],

@@ -38,16 +38,17 @@ def histograms(saved: Saved, arrays: Arrays) -> Picture:
 def latent_space(saved: Saved, arrays: Arrays) -> Picture:
     figure, [[axis]] = plotting.grid(1, 1, 6.5, 6)
     axis.scatter(*arrays["map/unknown"].T, s=9, marker="x", linewidths=0.6, color="grey", label="unknown")
-    axis.scatter(*arrays["map/test"].T, s=14, c=arrays["labels"] % 10, cmap="tab10", vmin=0, vmax=9, label="known")
-    for name, anchor in zip(saved.config["data"]["known"], arrays["map/anchors"], strict=True):
-        axis.plot([0, anchor[0]], [0, anchor[1]], color="lightgrey", linewidth=0.8, zorder=0)
+    axis.scatter(*arrays["map/test"].T, s=14, c=arrays["labels"] % 10, cmap="tab10", vmin=0, vmax=9)
+    for label, (name, anchor) in enumerate(zip(saved.config["data"]["known"], arrays["map/anchors"], strict=True)):
+        axis.plot([0, anchor[0]], [0, anchor[1]], color=f"C{label % 10}", linewidth=0.8, zorder=0)
         axis.text(*1.12 * anchor, name, ha="center", va="center")
     axis.set(aspect="equal", xlim=(-1.4, 1.4), ylim=(-1.25, 1.25))
     axis.set_axis_off()
     axis.legend(frameon=False, loc="upper right")
     caption = (
-        f"Test images, for {saved.summary['mapped']}. Each class pulls an image toward its spoke's end by their "
-        "squared cosine, so an image on a class's subspace lies at the tip and one far from all lies at the centre."
+        f"Test images, for {saved.summary['mapped']}; known ones have their class's colour. Each class pulls an image "
+        "toward its spoke's end by their squared cosine, so an image on a class's subspace lies at the tip and one far "
+        "from all lies at the centre."
     )
     return Picture("latent", "The latent space", caption, figure)
 

@@ -49,6 +49,10 @@ def cell(value: float | None, form: str) -> str:
     return "–" if value is None or math.isnan(value) else format(value, form)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def frame(rows: Mapping[Any, Mapping[Any, str]]) -> pd.DataFrame:
     """Cells by row and column, in the order given. Tuples as keys make nested headings."""
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))

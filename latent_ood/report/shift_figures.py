@@ -63,6 +63,8 @@ def inliers_against_accuracy(saved: Saved) -> Picture:
             inliers = 100 * (1 - saved.values("outlier_rate", name, k=k, threshold_rule="algorithm1"))
             color, marker = plotting.color(index), plotting.MARKERS[index % 6]
             axis.scatter(inliers, accuracy, s=22, facecolors="none", edgecolors=color, marker=marker, label=f"k = {k}")
+        left, right = axis.get_xlim()
+        axis.set_xlim(min(left, 99), max(right, 1))  # or points that are all at 0 get an axis of hundredths
     figure.supxlabel("Inliers under Algorithm 1 (%)", fontsize=11)
     figure.supylabel("Mean class accuracy", fontsize=11)
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False)

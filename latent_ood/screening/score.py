@@ -81,8 +81,11 @@ def summary(detector: Detector, screened: Screened) -> list[str]:
 
 
 def _accuracy(source: dict[str, np.ndarray], sample: Embedding) -> str:
-    from latent_ood.accuracy.estimate import estimate_accuracy
+    from latent_ood.accuracy.estimate import FEWEST_ROWS, estimate_accuracy
 
+    for what, count in (("inputs", len(sample)), ("labelled calibration rows", len(source["labels"]))):
+        if count < FEWEST_ROWS:
+            return f"no estimate of accuracy: it needs {FEWEST_ROWS} {what}, not {count}"
     features = (
         (sample.features, source["features"]) if min(x.shape[1] for x in (sample.features, source["features"])) else ()
     )

@@ -52,6 +52,12 @@ class Suite:
                     yield from (row._replace(dataset=f"{name}_{mix}") for row in rows)
 
 
+def too_few_note(source_count: int) -> list[str]:
+    """For the report, if the source is too small for any estimate."""
+    note = f"Accuracy is not estimated: that needs {FEWEST_ROWS} labelled held-out images, and has {source_count}."
+    return [note] if source_count < FEWEST_ROWS else []
+
+
 def companions(seed: int, logits: Mapping[int, Logits]) -> list[Logits]:
     """The next few seeds, whose logits an estimate also gets."""
     return [logits[other] for other in sorted(logits.keys() - {seed}, key=lambda other: (other < seed, other))][

@@ -42,7 +42,8 @@ def _epochs_done(workdir: Workdir, seed: int, network: str) -> int:
 def require_trained(workdir: Workdir, config: ConfigDict, seed: int, network: str = "") -> None:
     if (done := _epochs_done(workdir, seed, network)) < config.train.epochs:
         which = f"{network} seed {seed} of {workdir.path}".lstrip()
-        raise InputError(f"{which} has {done} of {config.train.epochs} epochs: run `train` first")
+        how = f", with a method that uses {network}" if network and not done else ""
+        raise InputError(f"{which} has {done} of {config.train.epochs} epochs: run `train` first{how}")
 
 
 def load_model(

@@ -46,6 +46,9 @@ def methods_of(config: ConfigDict) -> dict[str, Method]:
             raise InputError(f"methods takes {', '.join(_NAMED)} or a detector: {error}") from error
         if name == "best":
             layers = dict(zip(config.analysis.layers, config.analysis.weights, strict=True))
+            if config.model.weights == "none":  # nothing is frozen, so the stage before the last stands in
+                stand_in = {"frozen_stage3": "stage2" if config.model.backbone == "resnet20" else "stage3"}
+                layers = {stand_in.get(layer, layer): weight for layer, weight in layers.items()}
             methods[name].options.update(layers=layers, k=config.analysis.k)
     return methods
 

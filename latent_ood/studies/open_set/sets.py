@@ -54,6 +54,10 @@ def load_data(config: ConfigDict) -> OpenSetData:
     if count > 1:
         raise InputError(f"the class {name} is named twice among data.known, data.unknown and data.outliers")
     files = photos.files_by_class(data.root)
+    for key in ("known", "unknown", "outliers"):
+        if missing := [name for name in data[key] if photos.class_key(name) not in files]:
+            present = ", ".join(sorted(files)) or "no images"
+            raise InputError(f"data.{key}: the data has no class {missing[0]!r}; it has {present}")
     images = photos.load_classes(files, names, data.size)
 
     used = np.ones(len(images), bool)

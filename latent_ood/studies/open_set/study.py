@@ -121,6 +121,7 @@ def require_finished(config: ConfigDict, workdir: Workdir) -> None:
 def analyse(config: ConfigDict, prepared: Prepared, workdir: Workdir, out: Path) -> Path:
     data, notes, labels = prepared.data, list[str](), prepared.data.labels("test")
     outcomes, mapped, arrays = _score(config, prepared, workdir, notes)
+    notes += estimates.too_few_note(len(labels[1::2])) if prepared.suite.images else []
     shown = "best" if "best" in outcomes else next(iter(outcomes))
     for name, seeds in outcomes.items():
         arrays |= {

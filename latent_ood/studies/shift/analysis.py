@@ -27,8 +27,12 @@ def check_feasible(data: ShiftData, analysis: ConfigDict) -> None:
         raise InputError(f"analysis.k={max(analysis.k)} needs a larger reference than {size} images")
     algorithm1_threshold(np.zeros(size), analysis.alpha)
     for held_out in data.calibration.values():
-        for test in data.tests:
-            cross_fitted_thresholds(np.zeros(len(held_out.ids)), held_out.ids, test.ids, analysis.alpha, analysis.folds)
+        scores = np.zeros(len(held_out.ids))
+        try:
+            for test in data.tests:
+                cross_fitted_thresholds(scores, held_out.ids, test.ids, analysis.alpha, analysis.folds)
+        except InputError as error:
+            raise InputError(f"too few images are held out: {error}; add images, or raise analysis.alpha") from error
 
 
 def accuracy_rows(seed: int, images: ImageSet, embedding: Embedding) -> list[Row]:

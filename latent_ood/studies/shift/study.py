@@ -88,6 +88,7 @@ def analyse(config: ConfigDict, data: ShiftData, workdir: Workdir, out: Path) ->
         if not diverged((embeddings := embed(seed)).values(), f"Seed {seed}", notes):
             logits[seed] = {name: each.logits for name, each in embeddings.items()}
     require_any(logits)
+    notes += estimates.too_few_note(len(data.source.ids))
 
     rows: list[Row] = []
     curves = []
@@ -130,10 +131,10 @@ def _summary(data: ShiftData, rows: Sequence[Row]) -> dict[str, object]:
 
 
 def _examples(data: ShiftData, sigma: float) -> dict[str, np.ndarray]:
-    """The few images that the report shows: ten of each clean set, and four training chips with noise."""
+    """The few images that the report shows: up to ten of each clean set, and four training chips with noise."""
 
     def spread(count: int, wanted: int) -> np.ndarray:
-        return ((np.arange(wanted) + 0.5) * count / wanted).astype(int)
+        return np.unique(((np.arange(wanted) + 0.5) * count / wanted).astype(int))
 
     examples = {f"set/{test.name}": test.images[spread(len(test.ids), 10)] for test in data.tests if not test.noisy}
     rows = spread(len(data.train.ids), 4)
