@@ -183,6 +183,9 @@ def test_a_dataframes_columns_are_matched_by_name():
     np.testing.assert_array_equal(detector.score(new.iloc[:, ::-1]), detector.score(new.to_numpy()))
     with pytest.raises(ValueError, match="lacks the column 'f3'"):
         detector.score(new.rename(columns={"f3": "g3"}))
+    np.testing.assert_array_equal(detector.score(new.assign(loss=0.5)), detector.score(new))
+    with pytest.raises(ValueError, match="25 wide"):
+        detector.score(new.assign(f24=0.5))
 
 
 def test_numbered_columns_keep_their_order_and_are_matched_by_name():

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from string import digits
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,11 @@ def with_both_classes(logits: np.ndarray) -> np.ndarray:
 
 def in_order(matrix: np.ndarray, names: Sequence[str] | None, wanted: Sequence[str] | None) -> np.ndarray:
     """A table's columns in the order of the `wanted` names. Where names tell nothing, they stay as they are."""
-    if names is None or wanted is None or list(names) == list(wanted) or (counts_up(names) and counts_up(wanted)):
+    if names is None or wanted is None or list(names) == list(wanted) or len(names) != matrix.shape[1]:
+        return matrix
+    # Further columns are left out, unless they carry on a numbered series: that is another network's width.
+    series = {name.rstrip(digits) for name in wanted if name[-1:].isdigit()}
+    if len(names) > len(wanted) and any(name.rstrip(digits) in series for name in set(names) - set(wanted)):
         return matrix
     places = {key: place for fold in (str.casefold, str) for place, key in enumerate(map(fold, names))}
     order = [places.get(name, places.get(name.casefold(), -1)) for name in wanted]
