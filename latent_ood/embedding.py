@@ -73,11 +73,6 @@ class Embedding:
         return combine([self], lambda arrays: map_rows(np.asarray, np.asarray(arrays[0]), chosen))
 
 
-def counts_up(names: Sequence[str]) -> bool:
-    """Whether they only number their columns, from 0 or 1."""
-    return any(list(names) == [str(start + step) for step in range(len(names))] for start in (0, 1))
-
-
 def combine(parts: Sequence[Embedding], join: Callable[[list[np.ndarray]], np.ndarray]) -> Embedding:
     """Joins each array of rows in the first part with its counterparts in the others."""
     arrays: dict[str, Any] = {

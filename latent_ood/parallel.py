@@ -50,7 +50,7 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> li
                 index = pending.popleft()
                 try:
                     results[index] = function(items[index])
-                except Exception as error:
+                except BaseException as error:
                     errors[index] = error
                     pending.clear()
 

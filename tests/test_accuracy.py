@@ -97,7 +97,7 @@ def test_an_unshifted_batch_of_a_weak_binary_classifier_gets_about_the_sources_a
     margins = LogisticRegression().fit(x[:2000], y[:2000]).decision_function(x)
     found = lo.estimate_accuracy(margins[4000:], margins[2000:4000], y[2000:4000], x[4000:], x[2000:4000])
     _, on_source, on_batch = ((margins > 0) == y).reshape(3, -1).mean(1)
-    assert found.value == pytest.approx(on_source, abs=0.02) and found.low < on_batch < found.high < found.low + 0.1
+    assert found.value == pytest.approx(on_source, abs=0.02) and found.low < on_batch < found.high < found.low + 0.12
 
 
 def test_an_unshifted_batch_of_a_thousand_classes_is_covered():
@@ -107,6 +107,18 @@ def test_an_unshifted_batch_of_a_thousand_classes_is_covered():
     own, others = (x @ means.T - np.square(means).sum(1) / 2 for x in (batch, source))
     found = lo.estimate_accuracy(own, others, labels, batch, source)
     assert found.low < (own.argmax(1) == labels).mean() < found.high < found.low + 0.06
+
+
+def test_a_few_foreign_rows_in_a_familiar_batch_are_covered():
+    covered, labels = 0, np.arange(2000) % 10
+    for rng in map(np.random.default_rng, range(10)):
+        means = rng.normal(size=(10, 32))
+        source, batch = means[labels] + rng.normal(size=(2, 2000, 32))
+        batch[:80] -= 0.9 * means[labels[:80]]
+        own, others = (x @ means.T - np.square(means).sum(1) / 2 for x in (batch, source))
+        found = lo.estimate_accuracy(own, others, labels, batch, source)
+        covered += found.low <= (own.argmax(1) == labels).mean() <= found.high
+    assert covered >= 8
 
 
 def test_tables_and_names_as_people_hold_them():
@@ -158,6 +170,8 @@ def test_degenerate_batches_give_a_fraction(features):
         ({"source_labels": (SOURCE_LABELS + 1) % CLASSES}, "another order"),
         ({"source_labels": np.array(list("hgfedcba"))[SOURCE_LABELS]}, "give classes"),
         ({"classes": list("abcdefgh"), "source_labels": SOURCE_LABELS + 1}, "none of the model's classes"),
+        ({"logits": np.linspace(0, 1, 50), "source_logits": np.linspace(0, 1, 480)}, "probabilities"),
+        ({"classes": list("abcdefgh"), "source_labels": SOURCE_LABELS[::-1] % 3}, "none of the model's classes"),
         ({"features": SOURCE}, "both"),
         ({"features": SOURCE[:9], "source_features": SOURCE}, "rows"),
         ({"class_shares": [0.5, 0.5]}, "each of 8"),

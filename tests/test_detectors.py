@@ -183,7 +183,7 @@ def test_a_dataframes_columns_are_matched_by_name():
     np.testing.assert_array_equal(detector.score(new.iloc[:, ::-1]), detector.score(new.to_numpy()))
     with pytest.raises(ValueError, match="lacks the column 'f3'"):
         detector.score(new.rename(columns={"f3": "g3"}))
-    np.testing.assert_array_equal(detector.score(new.assign(loss=0.5)), detector.score(new))
+    np.testing.assert_allclose(detector.score(new.assign(loss=0.5, f=0.5)), detector.score(new), 1e-5)
     with pytest.raises(ValueError, match="25 wide"):
         detector.score(new.assign(f24=0.5))
 
@@ -205,6 +205,13 @@ def test_a_binary_classifiers_lone_logit_stands_for_both_classes(method):
     np.testing.assert_equal(by_head.score.argsort(), model.predict_proba(new).min(1).argsort())
     by_logit = lo.fit_detector(method, reference.features, logits=model.decision_function(reference.features))
     np.testing.assert_allclose(by_logit.score(new, logits=model.decision_function(new)), by_head.score, 1e-4)
+
+
+def test_classes_as_a_dict_of_either_direction():
+    names, logits = sorted(map(str, range(12))), np.random.default_rng(0).normal(size=(200, 12))
+    for classes in (dict(enumerate(names)), {name: column for column, name in enumerate(names)}):
+        detector = lo.fit_detector("msp", logits=logits, classes=classes)
+        assert detector.decide(logits=np.eye(12)).predicted_class.tolist() == names
 
 
 def test_the_nearest_reference_is_named_by_its_original_row():

@@ -48,6 +48,7 @@ def test_a_csv_as_programs_save_it(tmp_path, form):
         lambda path: np.savetxt(path, FEATURES),
         lambda path: np.savetxt(path, FEATURES, delimiter=",", header="a,b,c,d"),
         lambda path: PLAIN.to_csv(path),
+        lambda path: path.write_text("shape,6\n" + PLAIN.to_csv(index=False, header=False)),
         lambda path: path.write_bytes(PLAIN.to_csv(index=False, header=False).replace("-", "−").encode()),
         lambda path: PLAIN.to_csv(path, index=False),
         lambda path: PLAIN.to_csv(path, index=False, header=False, sep=";", decimal=","),
@@ -70,6 +71,7 @@ def test_a_csv_of_numbers_alone(tmp_path, write):
         (b"id,a\nx,0.5\nTotal,0.5\n", "called Total", None),
         (b"a,b,site\n0.5,0.1,1st\n0.2,0.3,2nd\n", "column site holds '1st'", {"choices": {"groups": "site"}}),
         (b"a;b\n1,234;5,678\n", "thousands", None),
+        ("a;b\n−1,234;5,678\n".encode(), "thousands", None),
         (b"a,b\n0.5,0.1\n\n0.2,#N/A\n", r"row 1 \(line 4\), column b holds '#N/A'", None),
         (b"a,b\n0.5,0.1\n0.2\n", r"row 1 \(line 3\) has no value in column b", None),
         (b"a,b\n0.5,0.1\n0.2,inf\n", "infinity in row 1", None),
@@ -106,6 +108,9 @@ def test_named_logits_are_matched_by_name(tmp_path):
     lo.fit_detector("msp", reference).save(tmp_path / "detector")
     found = lo.load_detector(tmp_path / "detector").decide(new).predicted_class
     np.testing.assert_equal(found, table.to_numpy().argmax(1))
+    table.assign(z_fox=9.5).to_csv(tmp_path / "c.csv", index=False)
+    with pytest.raises(ValueError, match="4 wide"):
+        lo.load_detector(tmp_path / "detector").decide(read_features(tmp_path / "c.csv", {"logits": "z_*"}))
 
 
 def test_an_empty_row_that_shifts_the_row_numbers_is_named(tmp_path):

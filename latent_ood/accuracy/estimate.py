@@ -8,7 +8,14 @@ import numpy as np
 from latent_ood.accuracy import baselines
 from latent_ood.accuracy.batch import Batch, Estimate
 from latent_ood.accuracy.geometry import geometry
-from latent_ood.data.records import as_column, class_numbers, in_order, name_text, with_both_classes
+from latent_ood.data.records import (
+    as_column,
+    class_numbers,
+    name_text,
+    permuted,
+    require_not_probabilities,
+    with_both_classes,
+)
 from latent_ood.errors import InputError
 from latent_ood.kernels.rows import as_array, as_rows
 
@@ -68,7 +75,7 @@ def _paired(target: Any, source: Any, name: str) -> tuple[np.ndarray, np.ndarray
     """Both by seed. The columns of two DataFrames are matched by name."""
     own, others = _by_seed(target, name), _by_seed(source, f"source_{name}")
     if hasattr(target, "columns") and hasattr(source, "columns"):
-        own = in_order(own[0], list(map(str, target.columns)), list(map(str, source.columns)))[None]
+        own = permuted(own[0], list(map(str, target.columns)), list(map(str, source.columns)))[None]
     return own, others
 
 
@@ -81,7 +88,9 @@ def _checked(
     classes: Any = None,
     class_shares: Any = None,
 ) -> Batch:
-    target, source = map(with_both_classes, _paired(logits, source_logits, "logits"))
+    target, source = _paired(logits, source_logits, "logits")
+    require_not_probabilities(source, "source_logits")
+    target, source = with_both_classes(target), with_both_classes(source)
     if target.shape[2] != source.shape[2]:
         raise InputError(f"logits have {target.shape[2]} classes, and source_logits {source.shape[2]}")
     if len(source) not in (1, len(target)):

@@ -26,8 +26,10 @@ def anchored(estimate: Estimate, batch: Batch) -> Estimate:
     # The gap must be within chance, or small outright. The limits were chosen on the pool that fitted the networks.
     alike = max(np.interp(gap * size**0.5, [1.6, 2.1], [1, 0]), np.interp(gap, [0.08, 0.12], [1, 0]))
     trust, error = alike * np.interp(size, [40, 120], [0, 1]), max(error, 0.16 * gap)
-    # A shift too slight to notice lowers accuracy more often than it raises it.
-    own = np.clip(estimate.value, accuracy - error, accuracy + error), accuracy - 2.5 * error, accuracy + 2 * error
+    # Up to the gap's share of the rows may be foreign, and all wrong. So below, the networks keep that much say.
+    value = np.clip(estimate.value, accuracy - max(error, gap / 2), accuracy + error)
+    low = min(accuracy - 2.5 * error, max(estimate.low or 0, accuracy - gap))
+    own = value, min(low, value - error), accuracy + 2 * error
     return Estimate(*(trust * np.clip(own, 0, 1) + (1 - trust) * np.array(estimate)).tolist())
 
 

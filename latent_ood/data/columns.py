@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from latent_ood.embedding import ROLES, Embedding, counts_up
+from latent_ood.embedding import ROLES, Embedding
 from latent_ood.errors import InputError
 
 # The names that need no flag, in any letter case. pandas gives its index no name, or "Unnamed: 0" once read back.
@@ -61,7 +61,7 @@ def assign_roles(names: Sequence[str], choices: Mapping[str, str]) -> dict[str, 
         roles["logits"].sort(key=lambda place: int(re.sub(r"\D", "", names[place])))
     # Numbered columns that were sorted as text, with 10 before 2, are put back. Any other order is the user's.
     own = [names[place] for place in roles["features"]]
-    if "features" not in choices and own == sorted(own) and counts_up(sorted(own, key=len)):
+    if "features" not in choices and own == sorted(own) and all(map(str.isdecimal, own)):
         roles["features"].sort(key=lambda place: int(names[place]))
     return roles
 

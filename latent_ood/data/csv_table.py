@@ -14,12 +14,13 @@ import numpy as np
 import pandas as pd
 
 from latent_ood.data.columns import assign_roles, from_frame, require_plain_features, usual_role, with_hints
-from latent_ood.embedding import Embedding, counts_up
+from latent_ood.data.records import counts_up
+from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
 
 _NUMBER = re.compile(r"[-+−]?((\d+[.,]?\d*|[.,]\d+)(e[-+−]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
 # With thousands separators, or an accountant's minus. They are refused, and must not pass for ids or headings instead.
-_FORMATTED = re.compile(r"[-+−(]?\d{1,3}([.,\s']\d{3})+([.,]\d+)?[-)]?|\(\d+([.,]\d+)?\)|\d+([.,]\d+)?-")
+_FORMATTED = re.compile(r"[-+−(]?\d{1,3}([.,\s'])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?[-)]?|\(\d+([.,]\d+)?\)|\d+([.,]\d+)?-")
 _SAMPLE_ROWS = 60
 
 
@@ -142,7 +143,8 @@ def _layout(lines: list[str], header: bool | None, in_doubt: str | None) -> _Lay
 
     def is_title(row: list[str]) -> bool:
         is_short = sum(map(bool, row)) <= max(1.0, filled / 2) < filled
-        return is_short and not _is_number(next(filter(None, row))) and sum(map(_is_number, row)) < 2
+        is_cut_off = len(row) > 2 and all(_is_number(cell) and not cell.isdigit() for cell in row[1:])
+        return is_short and not _is_number(next(filter(None, row))) and not is_cut_off
 
     while len(rows) > 1 and is_title(rows[0][1]):
         del rows[0]
@@ -207,7 +209,7 @@ def _with_text_columns(rows: list[list[str]], choices: Mapping[str, str]) -> dic
 def _decimal_mark(rows: list[list[str]], places: list[int]) -> str:
     cells = [cell for place in places for cell in _cells(rows, place)]
     commas, points = ([cell for cell in cells if mark in cell and _is_number(cell)] for mark in ",.")
-    if commas and not points and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in commas):
+    if commas and not points and all(re.fullmatch(r"[-−]?[1-9]\d{0,2},\d{3}", cell) for cell in commas):
         raise InputError(f"{commas[0]} may have a decimal comma or a thousands separator; save plain numbers")
     return "," if len(commas) > len(points) else "."
 

@@ -1,13 +1,14 @@
 """From whatever a caller holds (arrays, tensors, a DataFrame, a dict) to one checked `Embedding`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from string import digits
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from latent_ood.embedding import ROW_FIELDS, Embedding, Head, counts_up
+from latent_ood.embedding import ROW_FIELDS, Embedding, Head
 from latent_ood.errors import InputError
 from latent_ood.kernels.rows import as_array, as_rows
 
@@ -32,7 +33,10 @@ def as_record(features: Any, labelled: bool = True, **given: Any) -> Embedding:
     if record.logits is not None:
         logits = _matrix(record.logits, "logits")
         is_column = rows is not None and len(rows) > 1 and logits.shape == (1, len(rows))
-        logits = with_both_classes(logits.T if is_column else logits)
+        logits = logits.T if is_column else logits
+        if labelled:
+            require_not_probabilities(logits, "logits")
+        logits = with_both_classes(logits)
     if rows is None:
         if logits is None:
             raise InputError("there are neither features nor logits")
@@ -58,13 +62,36 @@ def with_both_classes(logits: np.ndarray) -> np.ndarray:
     return np.concatenate([-logits / 2, logits / 2], -1) if logits.shape[-1] == 1 else logits
 
 
+def require_not_probabilities(logits: np.ndarray, name: str) -> None:
+    """A lone column within [0, 1] would put every row in one class."""
+    if logits.shape[-1] == 1 and logits.size >= 30 and logits.min() >= 0 and logits.max() <= 1:
+        raise InputError(f"{name} is one column within [0, 1]; if those are probabilities p, give log(p / (1 - p))")
+
+
+def permuted(matrix: np.ndarray, names: Sequence[str] | None, wanted: Sequence[str] | None) -> np.ndarray:
+    """As `in_order`, but only if the names are the same ones: no column may be left out."""
+    return in_order(matrix, names, wanted) if set(names or ()) == set(wanted or ()) else matrix
+
+
+def counts_up(names: Sequence[str]) -> bool:
+    """Whether they only number their columns, from 0 or 1."""
+    return any(list(names) == [str(start + step) for step in range(len(names))] for start in (0, 1))
+
+
+def _carries_on(names: Sequence[str], wanted: Sequence[str]) -> bool:
+    """Whether a numbered series goes further than is wanted, as the features of a wider network do."""
+
+    def ends(series: Sequence[str]) -> dict[str, int]:
+        matches = (re.fullmatch(r"(\D*)(\d+)", name) for name in series)
+        return dict(sorted((match[1], int(match[2])) for match in matches if match))
+
+    own = ends(names)
+    return len(names) > len(wanted) and any(own.get(stem, 0) > end for stem, end in ends(wanted).items())
+
+
 def in_order(matrix: np.ndarray, names: Sequence[str] | None, wanted: Sequence[str] | None) -> np.ndarray:
-    """A table's columns in the order of the `wanted` names. Where names tell nothing, they stay as they are."""
-    if names is None or wanted is None or list(names) == list(wanted) or len(names) != matrix.shape[1]:
-        return matrix
-    # Further columns are left out, unless they carry on a numbered series: that is another network's width.
-    series = {name.rstrip(digits) for name in wanted if name[-1:].isdigit()}
-    if len(names) > len(wanted) and any(name.rstrip(digits) in series for name in set(names) - set(wanted)):
+    """A table's `wanted` columns, in that order. Where names tell nothing, it stays as it is."""
+    if names is None or wanted is None or list(names) == list(wanted) or _carries_on(names, wanted):
         return matrix
     places = {key: place for fold in (str.casefold, str) for place, key in enumerate(map(fold, names))}
     order = [places.get(name, places.get(name.casefold(), -1)) for name in wanted]
@@ -144,11 +171,11 @@ def name_text(name: Any) -> str:
 def as_names(classes: Any, count: int) -> np.ndarray:
     """The logits' names, from a sequence, or from a dict of either direction: `id2label` or `class_to_idx`."""
     if isinstance(classes, Mapping):
-        directions = [
-            {name_text(a): b for a, b in pairs} for pairs in (classes.items(), map(reversed, classes.items()))
-        ]
-        by_column = next((x for x in directions if x.keys() == set(map(str, range(len(classes))))), None)
-        if by_column is None:
+        names_first = not any(isinstance(key, Integral) for key in classes) and all(
+            isinstance(value, Integral) for value in classes.values()
+        )
+        by_column = {str(a): b for a, b in (map(reversed, classes.items()) if names_first else classes.items())}
+        if by_column.keys() != set(map(str, range(len(classes)))):
             raise InputError("classes, as a dict, must pair each name with a column number from 0")
         classes = [by_column[str(column)] for column in range(len(classes))]
     if len(classes) != count:
@@ -173,7 +200,8 @@ def class_numbers(labels: np.ndarray, logits: np.ndarray, classes: Any = None) -
         unknown = [name for name in names.tolist() if name_text(name) not in columns]
         if not unknown:
             return np.array([columns[name_text(name)] for name in names.tolist()], int)[index], classes
-        if not are_columns or len(unknown) < len(names) or any(name.isdigit() for name in columns):
+        are_columns = are_columns and len(unknown) == len(names) and not any(map(str.isdigit, columns))
+        if not are_columns or np.mean(logits.argmax(1) == labels) <= min(0.5, 2 / count):  # or another task's numbers
             raise InputError(f"the label {unknown[0]!r} is none of the model's classes")
     if are_columns:
         return names.astype(int)[index], np.arange(count) if classes is None else classes

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from latent_ood.data.records import as_record, in_order
+from latent_ood.data.records import as_record, in_order, permuted
 from latent_ood.detectors import find_method, storage
 from latent_ood.detectors.common import State
 from latent_ood.detectors.thresholds import ConformalScale, algorithm1_threshold, discoveries
@@ -107,7 +107,7 @@ class Detector:
         if "features" in inputs.matrices():
             inputs.features = in_order(inputs.features, inputs.columns, self.columns)
         if inputs.logits is not None and logits is None:
-            inputs.logits = in_order(inputs.logits, inputs.logit_columns, self.logit_columns)
+            inputs.logits = permuted(inputs.logits, inputs.logit_columns, self.logit_columns)
         inputs.columns = inputs.logit_columns = None
         if not len(inputs):
             empty = {name: np.empty((0, width), np.float32) for name, width in self.widths.items()}
