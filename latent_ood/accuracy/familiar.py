@@ -38,7 +38,8 @@ def _likeness(batch: Batch) -> _Likeness:
     labels, count = batch.source_labels, batch.logits.shape[1]
     scaled, source_scaled = calibrated(batch.logits[0], batch.source_logits[0], labels)
     sizes, correct = np.bincount(labels, minlength=scaled.shape[1]), source_scaled.argmax(1) == labels
-    latents = None if batch.features is None else np.concatenate([batch.features, batch.source_features])
+    features = [side for side in (batch.features, batch.source_features) if side is not None]
+    latents = np.concatenate(features) if features else None
     summaries = _summaries(np.concatenate([scaled, source_scaled]), latents)
     order = np.argsort(summaries, 1)
     untied = np.diff(np.take_along_axis(summaries, order, 1), append=np.inf) > 0
