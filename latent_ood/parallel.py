@@ -3,10 +3,9 @@
 import functools
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy  # noqa: F401 - loads the BLAS that the controller must find
@@ -38,32 +37,12 @@ def plain_blas() -> Iterator[None]:
 
 
 def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """`map` on a thread a core, the caller's among them. Inside another such call it is a plain loop."""
+    """`map` on a thread a core. Inside another such call it is a plain loop."""
     workers = min(usable_cores(), len(items))
     if workers < 2 or not _cores_are_ours.acquire(blocking=False):
         return list(map(function, items))
-    pending, results, errors = deque(range(len(items))), {}, {}
-
-    def work() -> None:
-        with suppress(IndexError):  # nothing is pending
-            while True:
-                index = pending.popleft()
-                try:
-                    results[index] = function(items[index])
-                except BaseException as error:
-                    errors[index] = error
-                    pending.clear()
-
     try:
-        with plain_blas(), ThreadPoolExecutor(workers - 1) as pool:
-            for _ in range(workers - 1):
-                pool.submit(work)
-            try:
-                work()
-            finally:
-                pending.clear()  # or Ctrl-C would wait for every item
+        with plain_blas(), ThreadPoolExecutor(workers) as pool:
+            return list(pool.map(function, items))
     finally:
         _cores_are_ours.release()
-    if errors:
-        raise errors[min(errors)]  # the one that a plain loop would meet
-    return [results[index] for index in range(len(items))]
