@@ -12,6 +12,11 @@ ROOT = Path(__file__).resolve().parents[1]
 # Several devices, so that `pmap` really maps.
 jax.config.update("jax_num_cpu_devices", 3)
 
+# What the garbage collector reports belongs to whichever earlier test left it, such as one with a truncated file.
+no_warnings = pytest.mark.filterwarnings(
+    "error", "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
+
 
 @pytest.fixture(scope="session")
 def shared_data():

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import no_warnings
 from scipy import optimize, sparse, special
 from sklearn.datasets import make_classification
 from sklearn.linear_model import LogisticRegression
@@ -152,7 +153,7 @@ def test_known_shares_narrow_the_interval_of_an_ambiguous_batch():
     assert known.high - known.low < unknown.high - unknown.low and known.value < 0.25
 
 
-@pytest.mark.filterwarnings("error")
+@no_warnings
 @pytest.mark.parametrize(
     "features", [np.ones((40, 30)), np.zeros((40, 30)), 1e20 * draw(40, 1)[0], draw(40, 1)[0][:, ::-1]]
 )

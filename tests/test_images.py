@@ -9,6 +9,7 @@ import imagecodecs
 import numpy as np
 import pytest
 import tifffile
+from conftest import no_warnings
 from PIL import Image, ImageOps
 
 from latent_ood.data.images import PhotoPreprocessing, find_levels, read_image
@@ -22,7 +23,7 @@ def prepared(path, levels=None):
     return (PhotoPreprocessing(8, levels=levels)(read_image(path, 3), path) + 1) / 2
 
 
-@pytest.mark.filterwarnings("error")
+@no_warnings
 @pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGBA", "CMYK"])
 def test_eight_bit_modes(tmp_path, mode):
     image, path = Image.fromarray(RGB).convert(mode), tmp_path / ("a.tif" if mode == "CMYK" else "a.png")

@@ -137,5 +137,5 @@ def test_embed_takes_prepared_and_stored_pixels(demo_run):
         model.embed(stored.astype(float))
     with pytest.raises(ValueError, match="one image"):
         model.embed(np.zeros((40, 40, 3), np.uint8))
-    with pytest.raises(ValueError, match="seed 9"):
+    with pytest.raises(ValueError, match="seeds 0 to 3, not 9"):
         lo.load_model(demo_run, seed=9)
