@@ -34,11 +34,11 @@ def fit(reference: Embedding, *, layers: Mapping[str, float] | Sequence[str] | N
 
 
 def _default_layers(reference: Embedding) -> dict[str, float]:
-    # The latent's log distances spread about twice as widely as the frozen stage's, so this gives them an equal say.
     if not reference.layers:
         raise InputError("layered_knn needs a network's inner layers: give images and --model, or what `embed` returns")
     stages = sorted(name for name in reference.layers if name.startswith("stage"))
     middle = "frozen_stage3" if "frozen_stage3" in reference.layers or len(stages) < 2 else stages[-2]
+    # The latent's log distances spread about twice as widely as the frozen stage's, so this gives them an equal say.
     return {"features": 1.0, middle: 2.0}
 
 

@@ -48,9 +48,8 @@ class ConformalScale(NamedTuple):
             np.arange(len(scores)) if groups is None else groups, return_inverse=True, return_counts=True
         )
         order = np.argsort(scores)
-        weights = (
-            np.concatenate([[0], 1 / sizes[group[order[::-1]]]]).cumsum().round(8)
-        )  # sums of thirds must come out whole
+        weights = np.concatenate([[0], 1 / sizes[group[order[::-1]]]]).cumsum()
+        weights = weights.round(8)  # sums of thirds must come out whole
         return cls(scores[order], (1 + weights[::-1]) / (len(sizes) + 1), len(sizes))
 
     def p_values(self, scores: np.ndarray) -> np.ndarray:
