@@ -109,7 +109,7 @@ def _write_page(args: argparse.Namespace, detector: "Detector", screened: "Scree
     from latent_ood.data.listing import list_images
     from latent_ood.report.outliers import write_outliers
 
-    place, notes = args.reference or detector.notes.get("images"), [f"Method: {detector.method}", *lines]
+    place, notes = args.reference or detector.attached.notes.get("images"), [f"Method: {detector.method}", *lines]
     if place and not args.reference and not place.startswith("tfds:") and not Path(place).exists():
         place, notes = None, [*notes, "The reference images have moved; give their place as --reference"]
     write_outliers(args.html, screened.columns, screened.listing, list_images(place) if place else None, notes)

@@ -1,12 +1,14 @@
 """The record that passes from networks and files to detectors."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from latent_ood.devices import is_jax, pytree
 from latent_ood.errors import InputError
+from latent_ood.kernels.arrays import Array, full_precision
 from latent_ood.kernels.rows import map_rows
 
 ROLES = ("ids", "labels", "groups", "logits", "features")  # what a file's arrays or columns can be
@@ -16,11 +18,12 @@ ROW_FIELDS = (*ROLES, "seen")
 class Head(NamedTuple):
     """A linear last layer."""
 
-    weights: np.ndarray  # [width, classes]
-    bias: np.ndarray
+    weights: Array  # [width, classes]
+    bias: Array
 
-    def __call__(self, features: np.ndarray) -> np.ndarray:
-        return features @ self.weights + self.bias
+    def __call__(self, features: Array) -> Array:
+        with full_precision(features):
+            return features @ self.weights + self.bias
 
 
 class PackedModel(NamedTuple):
@@ -30,13 +33,31 @@ class PackedModel(NamedTuple):
     arrays: dict[str, np.ndarray]
 
 
+class _Static:
+    """Any value as a static part of a pytree, equal only to itself."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Static) and self.value is other.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+@pytree
 @dataclass
 class Embedding:
-    """What a network makes of some images, a row each."""
+    """What a network makes of some images, a row each.
 
-    features: np.ndarray  # the latent: the last layer's input
-    logits: Any = None
-    layers: dict[str, np.ndarray] = field(default_factory=dict)  # stages' outputs, averaged over space
+    As a pytree, its leaves are the features, logits and layers. The rest is static, so `jit` compiles again for a
+    record with other labels or ids.
+    """
+
+    features: Array  # the latent: the last layer's input
+    logits: Array = None
+    layers: dict[str, Array] = field(default_factory=dict)  # stages' outputs, averaged over space
     labels: Any = None
     groups: Any = None  # rows of one group, such as copies of one image, are not independent
     ids: Any = None
@@ -50,7 +71,15 @@ class Embedding:
     def __len__(self) -> int:
         return len(self.features)
 
-    def matrices(self) -> dict[str, np.ndarray]:
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[_Static, ...]]:
+        values = tuple(getattr(self, each.name) for each in fields(self))
+        return values[:3], tuple(map(_Static, values[3:]))
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[_Static, ...], leaves: tuple[Any, ...]) -> "Embedding":
+        return cls(*leaves, *(each.value for each in static))
+
+    def matrices(self) -> dict[str, Array]:
         present = {"features": self.features, "logits": self.logits, **self.layers}
         return {name: matrix for name, matrix in present.items() if matrix is not None and matrix.shape[1]}
 
@@ -70,10 +99,14 @@ class Embedding:
 
     def __getitem__(self, rows: Any) -> "Embedding":
         chosen = np.atleast_1d(np.arange(len(self))[rows])
-        return combine([self], lambda arrays: map_rows(np.asarray, np.asarray(arrays[0]), chosen))
+
+        def taken(arrays: list[Array]) -> Array:
+            return arrays[0][chosen] if is_jax(arrays[0]) else map_rows(np.asarray, np.asarray(arrays[0]), chosen)
+
+        return combine([self], taken)
 
 
-def combine(parts: Sequence[Embedding], join: Callable[[list[np.ndarray]], np.ndarray]) -> Embedding:
+def combine(parts: Sequence[Embedding], join: Callable[[list[Array]], Array]) -> Embedding:
     """Joins each array of rows in the first part with its counterparts in the others."""
     arrays: dict[str, Any] = {
         name: join([getattr(part, name) for part in parts])

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from latent_ood.devices import is_traced
 from latent_ood.errors import InputError
-from latent_ood.kernels.rows import as_array, as_rows
+from latent_ood.kernels.arrays import Array, namespace
+from latent_ood.kernels.rows import as_array, as_points
 
 METRICS = ("auroc", "aupr_in", "aupr_out", "fpr95_id_positive", "fpr95_ood_positive")
 
@@ -45,8 +47,14 @@ def ood_metrics(id_scores: Any, ood_scores: Any, *, resamples: int = 0, seed: in
     `aupr_in` and `aupr_out` are the average precision with that side as the positive one. `fpr95_id_positive` is the
     share of OOD scores accepted where 95% of the others are; `fpr95_ood_positive` the share of in-distribution scores
     flagged where 95% of the OOD ones are. With `resamples`, each has a 95% bootstrap interval, `_low` to `_high`.
+
+    Without `resamples` it works under `jit` and `vmap`, where a NaN score makes every figure NaN.
     """
-    pair = _checked(id_scores, ood_scores)
+    pair = _checked(id_scores, ood_scores, traceable=not resamples)
+    if any(map(is_traced, pair)):
+        xp = namespace(*pair)
+        values = xp.where(xp.isnan(xp.concat(pair)).any(), xp.nan, _Ranks(*pair).metrics())
+        return dict(zip(METRICS, values, strict=True))
     found = figures(*pair)
     if found["auroc"] < 0.3:
         message = f"the AUROC is {found['auroc']:.3f}, far below chance: does a larger score mean more outlying?"
@@ -82,8 +90,8 @@ def bootstrap(pairs: Sequence[tuple[np.ndarray, np.ndarray]], resamples: int, se
         raise InputError(f"resamples must be a whole number from 1, not {resamples!r}")
     rng, ranked, values = np.random.RandomState(seed), [_Ranks(*pair) for pair in pairs], []
     for _ in range(resamples):
-        draws = [rng.randint(len(scores), size=len(scores)) for scores in pairs[0]]
-        values.append([ranks.metrics(draws) for ranks in ranked])
+        counts = [np.bincount(rng.randint(size, size=size), minlength=size) for size in map(len, pairs[0])]
+        values.append([ranks.metrics(counts) for ranks in ranked])
     return np.array(values)
 
 
@@ -91,39 +99,44 @@ def interval(drawn: np.ndarray) -> np.ndarray:
     return np.quantile(drawn, [0.025, 0.975], axis=0)
 
 
-def _checked(*sets: Any) -> tuple[np.ndarray, np.ndarray]:
+def _checked(*sets: Any, traceable: bool = False) -> tuple[Array, Array]:
     checked = []
     for name, values in zip(("id_scores", "ood_scores"), sets, strict=True):
-        scores = as_array(values, name)
+        scores = values if traceable and is_traced(values) else as_array(values, name)
         if scores.shape[1:] not in ((), (1,)) or not scores.size or not scores.ndim:
             raise InputError(f"{name} must be a list of at least one score, not of shape {list(scores.shape)}")
-        checked.append(as_rows(scores.reshape(-1, 1), name)[:, 0])
+        checked.append(as_points(scores.reshape(-1, 1), name)[:, 0])
     return checked[0], checked[1]
 
 
 class _Ranks:
     """Two sets of scores, sorted once, so that a resample needs only counting."""
 
-    def __init__(self, *sets: np.ndarray) -> None:
-        values, self._places = zip(*(np.unique(scores, return_inverse=True) for scores in sets), strict=True)
-        self._sizes = [len(each) for each in values]
-        self._id_below, self._id_through = (np.searchsorted(values[0], values[1], side) for side in ("left", "right"))
-        self._ood_through = np.searchsorted(values[1], values[0], "right")
+    def __init__(self, known: Array, unknown: Array) -> None:
+        xp = self._xp = namespace(known, unknown)
+        self._orders = xp.argsort(known), xp.argsort(unknown)
+        known, unknown = xp.asarray(known)[self._orders[0]], xp.asarray(unknown)[self._orders[1]]
+        # For each score, how many of a set lie below it, or below and at it.
+        self._id_below, self._id_through = (xp.searchsorted(known, unknown, side) for side in ("left", "right"))
+        self._ood_below, self._ood_through = xp.searchsorted(unknown, unknown), xp.searchsorted(unknown, known, "right")
+        self._own_through = xp.searchsorted(known, known, "right")
 
-    def metrics(self, draws: Sequence[Any] = (slice(None), slice(None))) -> np.ndarray:
+    def metrics(self, counts: Sequence[np.ndarray] | None = None) -> Array:
+        """`counts` are how often each score of each set is drawn; by default, once."""
+        xp, (n, m) = self._xp, map(len, self._orders)
         known, unknown = (
-            np.bincount(places[draw], minlength=size)
-            for places, draw, size in zip(self._places, draws, self._sizes, strict=True)
+            xp.ones(len(order), int) if counts is None else counts[side][order]
+            for side, order in enumerate(self._orders)
         )
-        known_sum, unknown_sum = (np.cumulative_sum(x, include_initial=True) for x in (known, unknown))
-        n, m = known_sum[-1], unknown_sum[-1]
-        below, ood_accepted, flagged = known_sum[self._id_below], unknown_sum[self._ood_through], m - unknown_sum[:-1]
-        return np.array(
+        known_sum, unknown_sum = (xp.cumulative_sum(x, include_initial=True) for x in (known, unknown))
+        below, id_accepted = known_sum[self._id_below], known_sum[self._own_through]
+        ood_accepted, flagged = unknown_sum[self._ood_through], m - unknown_sum[self._ood_below]
+        return xp.stack(
             [
-                unknown @ (below + known_sum[self._id_through]) / (2 * n * m),
-                (known * known_sum[1:] / np.maximum(known_sum[1:] + ood_accepted, 1)).sum() / n,
-                (unknown * flagged / np.maximum(flagged + (n - below), 1)).sum() / m,
-                ood_accepted[np.searchsorted(known_sum[1:], -(-19 * n // 20))] / m,
-                1 - below[np.searchsorted(unknown_sum, m // 20, "right") - 1] / n,
+                (unknown * (below + known_sum[self._id_through]).astype(float)).sum() / (2.0 * n * m),
+                (known * (id_accepted / xp.maximum(id_accepted + ood_accepted, 1))).sum() / n,
+                (unknown * (flagged / xp.maximum(flagged + (n - below), 1))).sum() / m,
+                ood_accepted[xp.searchsorted(known_sum[1:], -(-19 * n // 20))] / m,
+                1 - below[xp.searchsorted(unknown_sum, m // 20, "right") - 1] / n,
             ]
         )

@@ -12,16 +12,18 @@ from sklearn.preprocessing import normalize
 
 import latent_ood as lo
 from latent_ood.detectors import storage
-from latent_ood.detectors.thresholds import ConformalScale
+from latent_ood.detectors.parts import Settings
+from latent_ood.detectors.scales import Scales
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_each_of_exchangeable_scores_in_turn_is_flagged_at_most_alpha_of_the_time(seed):
     rng = np.random.default_rng(seed)
     scores, alpha = rng.integers(rng.choice([3, 10**6]), size=rng.integers(25, 80)), rng.choice([0.05, 0.07, 0.2, 0.5])
-    scales = [ConformalScale.of(np.delete(scores, row)) for row in range(len(scores))]
-    flags = np.array([score > scale.threshold(alpha) for score, scale in zip(scores, scales, strict=True)])
-    p_values = np.array([scale.p_values(score) for score, scale in zip(scores, scales, strict=True)])
+    settings, others = Settings("knn", alpha, "conformal", ()), np.arange(len(scores) - 1)
+    scales = [Scales.of(settings, np.delete(scores, row), others, 0 * others) for row in range(len(scores))]
+    flags = np.array([score > scale.limits[0] for score, scale in zip(scores, scales, strict=True)])
+    p_values = np.array([scale.p_values(score, 0) for score, scale in zip(scores, scales, strict=True)])
     np.testing.assert_allclose(p_values, (scores >= scores[:, None]).mean(1))
     np.testing.assert_array_equal(flags, p_values <= alpha)
     assert flags.sum() <= alpha * len(scores) + 1e-9

@@ -115,8 +115,8 @@ def test_a_trained_model_calibrates_on_images_it_never_saw_and_travels_with_the_
     model, known = shutil.copytree(workdir, tmp_path / "run"), shutil.copytree(photos / "known", tmp_path / "known")
     command("detect", "fit", f"--reference={known}", f"--model={model}", "--alpha=0.02", f"--out={tmp_path}/detector")
     detector, record = lo.load_detector(tmp_path / "detector"), lo.load_model(model).embed(known)
-    assert record.seen.sum() == 126 and len(detector.reference_ids) == 210 - 49
-    assert set(record.ids[record.seen]) <= set(detector.reference_ids)
+    assert record.seen.sum() == 126 and len(detector.attached.reference_ids) == 210 - 49
+    assert set(record.ids[record.seen]) <= set(detector.attached.reference_ids)
 
     shutil.rmtree(model)
     archive = shutil.make_archive(tmp_path / "new", "zip", photos / "@mixed")

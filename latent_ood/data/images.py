@@ -13,7 +13,9 @@ from zipfile import BadZipFile
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from latent_ood.devices import is_jax, use_jax
 from latent_ood.errors import InputError
+from latent_ood.kernels.arrays import Array, namespace
 from latent_ood.parallel import usable_cores
 
 MOST_PIXELS = 178_956_970  # Pillow's own limit
@@ -144,11 +146,13 @@ def find_levels(files: Sequence[Any]) -> tuple[float, float] | None:
     return min(0.0, low), 1.0 if 0 <= low <= high <= 1 else high
 
 
-def resize(image: np.ndarray, size: int) -> np.ndarray:
+def resize(image: Array, size: int) -> Array:
     """Antialiased bilinear resizing to a square, a channel at a time so that no depth is lost."""
     if image.ndim == 3:
-        return np.stack([resize(image[..., channel], size) for channel in range(image.shape[-1])], -1)
+        return namespace(image).stack([resize(image[..., channel], size) for channel in range(image.shape[-1])], -1)
     plane = image / np.float32(np.iinfo(image.dtype).max) if has_white(image.dtype) else image.astype(np.float32)
+    if is_jax(plane):  # the same filter
+        return use_jax().image.resize(plane, (size, size), "bilinear")
     return np.asarray(Image.fromarray(plane).resize((size, size), Image.Resampling.BILINEAR))
 
 
@@ -168,7 +172,8 @@ class PhotoPreprocessing(NamedTuple):
                 f"{source} has float or 32-bit pixels outside [0, 1], so its white level is unknown; "
                 "give levels to `detect fit` or `load_model`"
             )
-        return np.broadcast_to(np.atleast_3d(2 * resize(pixels, self.size) - 1), (self.size, self.size, 3))
+        xp = namespace(pixels)
+        return xp.broadcast_to(xp.atleast_3d(2 * resize(pixels, self.size) - 1), (self.size, self.size, 3))
 
 
 def stack_images(images: Iterable[np.ndarray]) -> np.ndarray:
@@ -176,9 +181,9 @@ def stack_images(images: Iterable[np.ndarray]) -> np.ndarray:
     return np.stack([np.atleast_3d(x.astype(np.float32) if x.dtype == np.float64 else x) for x in images])
 
 
-def turned(images: np.ndarray, view: int) -> np.ndarray:
+def turned(images: Array, view: int) -> Array:
     """One of a square's eight symmetries. Views 0 to 3 are its rotations, the half turn second; the rest mirror."""
-    return np.rot90(images[:, :, ::-1] if view >= 4 else images, (0, 2, 1, 3)[view % 4], (1, 2))
+    return namespace(images).rot90(images[:, :, ::-1] if view >= 4 else images, (0, 2, 1, 3)[view % 4], (1, 2))
 
 
 def image_digests(images: np.ndarray) -> np.ndarray:

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from latent_ood.devices import is_on_device, is_traced
 from latent_ood.embedding import ROW_FIELDS, Embedding, Head
 from latent_ood.errors import InputError
-from latent_ood.kernels.rows import as_array, as_rows
+from latent_ood.kernels.arrays import Array, namespace
+from latent_ood.kernels.rows import as_array, as_points, as_rows
 
 
 def as_record(features: Any, labelled: bool = True, **given: Any) -> Embedding:
@@ -34,7 +36,7 @@ def as_record(features: Any, labelled: bool = True, **given: Any) -> Embedding:
         logits = _matrix(record.logits, "logits")
         is_column = rows is not None and len(rows) > 1 and logits.shape == (1, len(rows))
         logits = logits.T if is_column else logits
-        if labelled:
+        if labelled and not is_traced(logits):
             require_not_probabilities(logits, "logits")
         logits = with_both_classes(logits)
     if rows is None:
@@ -49,17 +51,17 @@ def as_record(features: Any, labelled: bool = True, **given: Any) -> Embedding:
     return replace(record, features=rows, logits=logits, layers=layers, **columns)
 
 
-def _matrix(values: Any, name: str) -> np.ndarray:
+def _matrix(values: Any, name: str) -> Array:
     """A vector is one row, and an empty list none. No columns mark features that were not given."""
-    array = as_array(values, name)
+    array = values if is_on_device(values) else as_array(values, name)
     if array.shape[-1:] == (0,) and array.ndim <= 2:
         return np.empty((len(array), 0), np.float32)
-    return as_rows(array[None] if array.ndim == 1 else array, name)
+    return as_points(array[None] if array.ndim == 1 else array, name)
 
 
-def with_both_classes(logits: np.ndarray) -> np.ndarray:
+def with_both_classes(logits: Array) -> Array:
     """A binary classifier's lone logit z, or its weights, as the two (-z/2, z/2) with the same probabilities."""
-    return np.concatenate([-logits / 2, logits / 2], -1) if logits.shape[-1] == 1 else logits
+    return namespace(logits).concatenate([-logits / 2, logits / 2], -1) if logits.shape[-1] == 1 else logits
 
 
 def require_not_probabilities(logits: np.ndarray, name: str) -> None:
@@ -156,7 +158,7 @@ def as_head(head: Any, record: Embedding) -> Head:
         if not np.array_equal(layouts[0].weights, layouts[-1].weights):
             raise InputError("the head's weights are square, so their layout is unknown: give logits too")
         return layouts[0]
-    features, logits = record.features[:64], record.logits[:64]
+    features, logits = np.asarray(record.features[:64]), np.asarray(record.logits[:64])
     gaps = [np.abs(layout(features) - logits).mean() for layout in layouts]
     if min(gaps) > 0.05 * logits.std() + 1e-3 * np.abs(logits).mean():
         raise InputError(f"the head misses the logits by {min(gaps):.3g} on average; check its bias, or give only one")

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latent_ood.data.images import stack_images, to_unit_range
+from latent_ood.data.images import has_white, stack_images, to_unit_range
 from latent_ood.errors import InputError
+from latent_ood.kernels.arrays import namespace
 
 # MSTAR's headers state this range, and SAMPLE's decibel images span it.
 _DECIBEL_RANGE = 64.0
@@ -25,13 +26,14 @@ class ChipPreprocessing(NamedTuple):
     def __call__(self, pixels: np.ndarray, source: Path | str) -> np.ndarray:
         """QPM, the central crop, and its range stretched to [-1, 1]. `source` names it in errors."""
         chip = to_unit_range(center_crop(pixels.T if self.transpose else pixels, self.size, source))
+        xp = namespace(chip)
         if self.rendering == "decibel":
             chip = 10 ** (_DECIBEL_RANGE * (chip - 1) / 40)
         elif self.rendering == "magnitude":
-            if chip.min() < 0:
+            if not has_white(pixels.dtype) and chip.min() < 0:
                 raise InputError(f"{source} has negative pixels, so it cannot hold magnitudes")
-            chip = np.sqrt(chip)
-        return 2 * (chip - chip.min()) / (np.ptp(chip) or 1) - 1
+            chip = xp.sqrt(chip)
+        return 2 * (chip - chip.min()) / xp.where((span := xp.ptp(chip)) > 0, span, 1) - 1
 
 
 def center_crop(image: np.ndarray, size: int, source: Path | str) -> np.ndarray:

@@ -1,8 +1,9 @@
 """Outlier scores and thresholds over feature arrays.
 
-A method is a module with `fit(reference, **options)`, which returns a dict of arrays and neighbour indexes, and
-`score(state, inputs)`. Both take an `Embedding`. A larger score always means more outlying. A method that finds
-neighbours also has `search(state, inputs)`, for the scores and each input's nearest reference row.
+A method is a module with `fit(reference, **options)`, which returns a `State`, and `score(state, inputs)`. Both are
+pure and take a checked `Embedding`. They compute with whichever library its arrays belong to, NumPy or JAX, and never
+branch on a value, so both can be traced. A larger score always means more outlying. A method that finds neighbours also
+has `search(state, inputs)`, for the scores and each input's nearest reference row.
 """
 
 import importlib

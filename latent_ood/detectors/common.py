@@ -1,25 +1,41 @@
 """What several methods share."""
 
-import math
-from functools import reduce
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from latent_ood.devices import pytree
 from latent_ood.errors import InputError
-from latent_ood.kernels.rows import blocks, class_members
-from latent_ood.parallel import in_parallel, usable_cores
-
-State = dict[str, Any]  # arrays, and `Index`es of neighbours
+from latent_ood.kernels.arrays import Array, namespace
 
 
-def option(name: str, value: Any, low: float, high: float = np.inf, whole: bool = False) -> np.ndarray:
-    """A number above `low` and below `high`."""
+@pytree
+class State(dict[str, Any]):
+    """What a method has learned: arrays and `Index`es, and settings that decide shapes, which `jit` takes as static.
+
+    A setting is a whole number, a truth value or a tuple.
+    """
+
+    _leaves: tuple[str, ...] = ()  # these stay leaves, even if a map over the tree has made whole numbers of them
+
+    def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
+        names = self._leaves or tuple(sorted(name for name in self if not isinstance(self[name], int | tuple)))
+        return [self[name] for name in names], (names, tuple((x, self[x]) for x in sorted(self.keys() - names)))
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], leaves: list[Any]) -> "State":
+        state = cls([*zip(static[0], leaves, strict=True), *static[1]])
+        state._leaves = static[0]
+        return state
+
+
+def option(name: str, value: Any, low: float, high: float = np.inf, whole: bool = False) -> Any:
+    """A number above `low` and below `high`: a setting if it is `whole`, and otherwise an array."""
     if not isinstance(value, Real) or isinstance(value, bool) or not low < float(value) < high or (whole and value % 1):
         limits = f"above {low}" + (f" and below {high}" if high < np.inf else "")
         raise InputError(f"{name} must be a {'whole ' * whole}number {limits}, not {value!r}")
-    return np.array(value, int if whole else float)
+    return int(float(value)) if whole else np.array(value, float)
 
 
 def switch(name: str, value: Any) -> bool:
@@ -28,48 +44,13 @@ def switch(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def by_class(logits: np.ndarray) -> np.ndarray:
+def by_class(logits: Array) -> Array:
     """The same values, laid out so that NumPy reduces few classes with vector instructions."""
-    return np.asfortranarray(logits) if logits.shape[1] <= 32 else logits
+    return np.asfortranarray(logits) if isinstance(logits, np.ndarray) and logits.shape[1] <= 32 else logits
 
 
-def log_sum_exp(logits: np.ndarray) -> np.ndarray:
-    logits = by_class(logits)
+def log_sum_exp(logits: Array) -> Array:
+    xp, logits = namespace(logits), by_class(logits)
     top = logits.max(1)
     shifted = logits - top[:, None]
-    return top + np.log(np.exp(shifted, out=shifted).sum(1))
-
-
-def class_means(rows: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The sorted labels, each row's place among them, and their means in float64."""
-    names, index, members = class_members(labels)
-    return names, index, np.array(in_parallel(lambda chosen: mean_row(rows, chosen), members))
-
-
-def mean_row(rows: np.ndarray, chosen: np.ndarray | None = None) -> np.ndarray:
-    """In float64, from sums of few enough rows to need no more than their own type."""
-    count = len(rows if chosen is None else chosen)
-    parts = (rows[part if chosen is None else chosen[part]] for part in blocks(count, 256))
-    return np.array([np.ones(len(part), rows.dtype) @ part for part in parts], np.float64).sum(0) / count
-
-
-def scatter(rows: np.ndarray, centers: np.ndarray, index: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """The mean outer product of rows less their center, in float64, and their squared distances from it."""
-    unit = 2.0 ** math.frexp(np.abs(rows[:: 1 + len(rows) // 64]).max())[1]  # so that squares fit the rows' type
-    own, squares = centers.astype(rows.dtype), np.empty(len(rows))
-
-    def total(parts: list[slice]) -> np.ndarray:
-        products = np.zeros((rows.shape[1],) * 2)
-        for part in parts:
-            residuals = rows[part] - (own if index is None else own[index[part]])
-            residuals /= unit
-            products += residuals.T @ residuals
-            squares[part] = np.vecdot(residuals, residuals)
-        return products
-
-    parts, lanes = blocks(len(rows), max(512, 2 * rows.shape[1])), min(usable_cores(), 8)
-    with np.errstate(all="ignore"):
-        summed = reduce(np.add, in_parallel(total, [parts[lane::lanes] for lane in range(min(lanes, len(parts)))]))
-    if not np.isfinite(summed).all():
-        raise InputError(f"row {np.nan_to_num(squares, nan=np.inf).argmax()} is too large beside the others")
-    return summed * (unit**2 / len(rows)), squares * unit**2
+    return top + xp.log((np.exp(shifted, out=shifted) if xp is np else xp.exp(shifted)).sum(1))

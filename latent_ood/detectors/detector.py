@@ -1,160 +1,198 @@
 """A method, fitted and calibrated: scores, p-values and decisions."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from latent_ood.data.records import as_record, in_order, permuted
-from latent_ood.detectors import find_method, storage
-from latent_ood.detectors.common import State
-from latent_ood.detectors.thresholds import ConformalScale, algorithm1_threshold, discoveries
-from latent_ood.embedding import Embedding, Head, PackedModel
+from latent_ood.detectors import storage
+from latent_ood.detectors.parts import Attachments, Fitted, Settings
+from latent_ood.detectors.scoring import Decisions, compiled_decide, decide
+from latent_ood.detectors.thresholds import discoveries
+from latent_ood.devices import is_jax, is_on_device, is_traced, jax_arrays, placed_like, pytree, use_jax
+from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
-from latent_ood.kernels.rows import unit_rows
+from latent_ood.kernels.arrays import Array, namespace
+from latent_ood.kernels.rows import as_array
 
 
-class Decisions(NamedTuple):
-    """One value an input."""
-
-    score: np.ndarray
-    p_value: np.ndarray
-    is_outlier: np.ndarray
-    predicted_class: np.ndarray | None  # if there are logits
-    nearest_reference: np.ndarray | None  # its id or row number, from methods that find neighbours
-
-
+@pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class Detector:
-    """Made by `fit_detector` or `load_detector`. Its methods take features or a record, and `logits=` if needed."""
+    """Made by `fit_detector` or `load_detector`. Its methods take features or a record, and `logits=` if needed.
 
-    method: str
-    alpha: float
-    threshold_rule: str
-    options: dict[str, Any]
-    widths: dict[str, int]  # of the arrays that it was fitted on
-    state: State
-    calibration: State  # scores and groups; for thresholds per class, the rows' classes, their names and means
-    reference_ids: np.ndarray | None = None
-    columns: Any = None  # the features' names
-    classes: np.ndarray | None = None  # the logits' names
-    head: Head | None = None
-    model: PackedModel | None = None
-    source: State = field(default_factory=dict)  # labelled held-out rows, to estimate accuracy from
-    notes: dict[str, Any] = field(default_factory=dict)  # the command line's, on how it read the reference
-    gallery: State = field(default_factory=dict)  # the command line's: neighbours for a method that finds none
-    logit_columns: Any = None  # their names in a table
+    It is a pytree, and `score`, `p_value`, `is_outlier` and `decide` work under `jit` and `vmap`. JAX arrays in give
+    JAX arrays out, on their devices. Traced values cannot be checked, so there a row with NaN or infinity scores
+    infinity, and is an outlier.
+    """
+
+    settings: Settings
+    fitted: Fitted
+    calibration: dict[str, Array]  # the held-out rows' scores, groups and strata
+    attached: Attachments = field(default_factory=Attachments)
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Settings]:
+        return (self.fitted, self.calibration), self.settings
+
+    @classmethod
+    def tree_unflatten(cls, settings: Settings, children: tuple[Any, ...]) -> "Detector":
+        return cls(settings, *children)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Detector, (self.settings, self.fitted, self.calibration, self.attached)  # without its copies on devices
 
     def __repr__(self) -> str:
-        return f"Detector({self.method!r}, alpha={self.alpha}, threshold={self.threshold}, options={self.options})"
+        is_whole = hasattr(getattr(self.fitted.scales, "limits", None), "tolist")  # a tree's leaves can be anything
+        threshold = self.threshold if is_whole else None
+        return f"Detector({self.method!r}, alpha={self.alpha}, threshold={threshold}, options={self.attached.options})"
 
-    @cached_property
+    @property
+    def method(self) -> str:
+        return self.settings.method
+
+    @property
+    def alpha(self) -> float:
+        return self.settings.alpha
+
+    @property
     def threshold(self) -> Any:
         """A score above it is an outlier. With thresholds per class, a dict by class."""
-        names = self.calibration.get("names")
-        return (
-            float(self._limits[0]) if names is None else dict(zip(names.tolist(), self._limits.tolist(), strict=True))
-        )
+        limits, names = self.fitted.scales.limits, self.settings.threshold_classes
+        each = limits.T if is_traced(limits) or limits.ndim > 1 else limits.tolist()
+        return each[0] if names is None else dict(zip(names, each, strict=True))
 
-    def score(self, features: Any = None, *, logits: Any = None) -> np.ndarray:
-        """One score a row; larger is more outlying."""
-        return self.scores_of(self.checked(features, logits))
+    def score(self, features: Any = None, *, logits: Any = None) -> Array:
+        """One score a row; larger is more outlying. It works under `grad` too, with a slope of 0 at distance 0."""
+        return self._answer(features, logits, "score").score
 
-    def p_value(self, features: Any = None, *, logits: Any = None) -> np.ndarray:
+    def p_value(self, features: Any = None, *, logits: Any = None) -> Array:
         """The conformal p-value: for data like the calibration's, at most p with probability at most p."""
-        inputs = self.checked(features, logits)
-        return self._p_values(self.scores_of(inputs), self.strata(inputs))
+        return self._answer(features, logits, "p_value").p_value
 
-    def is_outlier(self, features: Any = None, *, logits: Any = None) -> np.ndarray:
-        inputs = self.checked(features, logits)
-        return self.scores_of(inputs) > self._limits[self.strata(inputs)]
+    def is_outlier(self, features: Any = None, *, logits: Any = None) -> Array:
+        """Whether each row's score is above its threshold."""
+        return self._answer(features, logits, "is_outlier").is_outlier
 
     def decide(self, features: Any = None, *, logits: Any = None) -> Decisions:
-        """All that the detector can say of each row, from one pass."""
-        return self.decisions_of(self.checked(features, logits))
+        """All that the detector can say of each row, from one pass. Under `jit`, numbers stand in for text."""
+        return self._answer(features, logits, *Decisions._fields)
 
-    def decisions_of(self, inputs: Embedding) -> Decisions:
-        nearest = None
-        if self.reference_ids is not None:  # kept only for a method that can `search`
-            scores, rows = find_method(self.method).search(self.state, inputs)
-            scores, nearest = scores.astype(np.float64), self.reference_ids[rows]
-        else:
-            scores = self.scores_of(inputs)
-        predicted = inputs.need("logits").argmax(1) if inputs.has_logits else None
-        predicted = predicted if predicted is None or self.classes is None else self.classes[predicted]
-        strata = self.strata(inputs)
-        return Decisions(scores, self._p_values(scores, strata), scores > self._limits[strata], predicted, nearest)
-
-    def discoveries(self, features: Any = None, *, logits: Any = None, fdr: float = 0.1) -> np.ndarray:
+    def discoveries(self, features: Any = None, *, logits: Any = None, fdr: float = 0.1) -> Array:
         """Flags rows of a batch so that, in expectation, at most the share `fdr` of the flags are false alarms."""
-        return self.discoveries_among(self.p_value(features, logits=logits), fdr)
+        p_values = as_array(self.decisions_of(self.checked(features, logits), ("p_value",)).p_value, "features")
+        return placed_like(self.discoveries_among(p_values, fdr), _first_jax_array(features, logits))
 
     def discoveries_among(self, p_values: np.ndarray, fdr: float) -> np.ndarray:
-        if self.threshold_rule != "conformal":
+        if self.settings.threshold_rule != "conformal":
             raise InputError("false-discovery control needs conformal p-values, and Algorithm 1 gives none")
-        return discoveries(p_values, fdr, max(scale.groups for scale in self._scales))
+        return discoveries(p_values, fdr, self.fitted.scales.most_items)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a folder that appears, or replaces an earlier detector, only once it is whole."""
-        storage.write(Path(path), {name: getattr(self, name) for name in self.__dataclass_fields__})
+        if self.settings.has_model and self.attached.model is None:
+            raise InputError("this detector left its model behind when it passed through JAX; save the original")
+        self._require_single()
+        storage.write(Path(path), self.settings, self.fitted, self.calibration, self.attached)
 
     def checked(self, features: Any, logits: Any = None, labelled: bool = False) -> Embedding:
         """The inputs as the method takes them."""
-        inputs = as_record(features, labelled, logits=logits)
+        inputs, widths = as_record(features, labelled, logits=logits), dict(self.settings.widths)
         if "features" in inputs.matrices():
-            inputs.features = in_order(inputs.features, inputs.columns, self.columns)
+            inputs.features = in_order(inputs.features, inputs.columns, self.settings.columns)
         if inputs.logits is not None and logits is None:
-            inputs.logits = permuted(inputs.logits, inputs.logit_columns, self.logit_columns)
+            inputs.logits = permuted(inputs.logits, inputs.logit_columns, self.settings.logit_columns)
         inputs.columns = inputs.logit_columns = None
         if not len(inputs):
-            empty = {name: np.empty((0, width), np.float32) for name, width in self.widths.items()}
+            empty = {name: np.empty((0, width), np.float32) for name, width in widths.items()}
             inputs = Embedding(empty.pop("features", inputs.features), empty.pop("logits", None), empty)
         for name, matrix in inputs.matrices().items():
-            if matrix.shape[1] != (width := self.widths.get(name, matrix.shape[1])):
+            if matrix.shape[1] != (width := widths.get(name, matrix.shape[1])):
                 raise InputError(f"{name} is {matrix.shape[1]} wide, but the detector was fitted on {width}")
-        return replace(inputs, head=self.head)
+        return replace(inputs, head=self.fitted.head)
 
-    def scores_of(self, inputs: Embedding) -> np.ndarray:
-        scores = np.asarray(find_method(self.method).score(self.state, inputs), np.float64)
-        if not (finite := np.isfinite(scores)).all():
+    def decisions_of(self, inputs: Embedding, wanted: tuple[str, ...] = Decisions._fields) -> Decisions:
+        """Of checked inputs: on a device if they or the detector are there, and otherwise on the host."""
+        self._require_single()
+        rows = Embedding(inputs.features, inputs.logits, inputs.layers)
+        if (given := _first_jax_array(rows)) is not None or any(map(is_on_device, self._jax_arrays)):
+            use_jax()
+            found = compiled_decide(self.method, wanted)(rows, self._beside(given))
+            if given is None and not is_traced(found.score):
+                found = Decisions(*(x if x is None else np.asarray(x) for x in found))
+        else:
+            found = decide(self.method, wanted, rows, self._on_host)
+        if not is_traced(found.score) and not (finite := np.isfinite(np.asarray(found.score))).all():
             raise InputError(f"row {finite.argmin()} is too large for {self.method} to score")
-        return scores
+        ids = self.attached.reference_ids
+        return found._replace(
+            predicted_class=_named(found.predicted_class, self.settings.classes),
+            nearest_reference=None if ids is None else _named(found.nearest_reference, ids),
+        )
 
-    def strata(self, inputs: Embedding) -> np.ndarray:
-        """Which threshold each row meets: that of its nearest class mean, or else of its largest logit."""
-        if "means" in self.calibration:
-            return self.calibration["means"].search(unit_rows(inputs.need("features")), [1])[1][:, 0]
-        return inputs.need("logits").argmax(1) if "names" in self.calibration else np.zeros(len(inputs), int)
+    def _answer(self, features: Any, logits: Any, *wanted: str) -> Decisions:
+        found, given = self.decisions_of(self.checked(features, logits), wanted), _first_jax_array(features, logits)
+        return Decisions(*(placed_like(x, given) if _fits_jax(x) else x for x in found))
+
+    def _require_single(self) -> None:
+        if self.fitted.scales is not None and self.fitted.scales.limits.ndim > 1:
+            raise InputError("this is a stack of detectors; map over it with jax.vmap, or take one out of it")
 
     @cached_property
-    def _scales(self) -> list[ConformalScale]:
-        scores, groups, strata = (self.calibration[name] for name in ("scores", "groups", "strata"))
-        count = len(self.calibration.get("names", [0]))
-        return [ConformalScale.of(scores[strata == index], groups[strata == index]) for index in range(count)]
+    def _jax_arrays(self) -> list[Any]:
+        return jax_arrays(self.fitted)
 
     @cached_property
-    def _limits(self) -> np.ndarray:
-        if self.threshold_rule == "algorithm1":
-            return np.array([algorithm1_threshold(self.calibration["scores"], self.alpha)])
-        names = [f" of class {name}" for name in self.calibration.get("names", [])] or [""]
-        return np.array([scale.threshold(self.alpha, name) for scale, name in zip(self._scales, names, strict=True)])
+    def _on_host(self) -> Fitted:
+        """With NumPy's views of any JAX arrays."""
+        if not self._jax_arrays:
+            return self.fitted
+        return use_jax().tree.map(lambda x: np.asarray(x) if is_jax(x) else x, self.fitted)
 
-    def _p_values(self, scores: np.ndarray, strata: np.ndarray) -> np.ndarray:
-        p_values = np.empty(len(scores))
-        for index in np.unique(strata):
-            p_values[strata == index] = self._scales[index].p_values(scores[strata == index])
-        return p_values
+    @cached_property
+    def _copies(self) -> dict[Any, Fitted]:
+        return {}
+
+    def _beside(self, rows: Any) -> Fitted:
+        """Its arrays on the devices of `rows`. They move there once, and not at every call."""
+        if rows is None or is_traced(rows) or any(map(is_traced, self._jax_arrays)):
+            return self.fitted
+        jax, place = use_jax(), rows.sharding
+        place = jax.NamedSharding(place.mesh, jax.P()) if isinstance(place, jax.NamedSharding) else place
+        if place not in self._copies:
+            with jax.core.eval_context():  # or the copies could be some outer `jit`'s traced values
+                self._copies[place] = jax.device_put(self.fitted, place)
+        return self._copies[place]
+
+
+def _first_jax_array(features: Any, logits: Any = None) -> Any:
+    record = vars(features) if isinstance(features, Embedding) else features
+    if not isinstance(record, Mapping):
+        record = {"features": features}
+    candidates = record.get("features"), logits, record.get("logits"), *(record.get("layers") or {}).values()
+    return next(filter(is_jax, candidates), None)
+
+
+def _fits_jax(values: Any) -> bool:
+    """Text does not, nor whole numbers beyond 32 bits."""
+    if not isinstance(values, np.ndarray):
+        return is_jax(values)
+    return values.dtype.kind in "bf" or (values.dtype.kind in "iu" and np.abs(values).max(initial=0) < 2**31)
+
+
+def _named(numbers: Array, names: Any) -> Array:
+    if numbers is None or names is None:
+        return numbers
+    names = np.asarray(names)
+    if not is_traced(numbers):
+        return names[np.asarray(numbers)]
+    return namespace(numbers).asarray(names)[numbers] if _fits_jax(names) else numbers
 
 
 def load_detector(path: str | os.PathLike[str]) -> Detector:
     """Opens what `Detector.save` or `detect fit` wrote. It runs no code from the folder."""
-    fields = storage.read(Path(path))
-    try:
-        detector = Detector(**fields)
-        find_method(detector.method), detector.threshold
-    except (TypeError, KeyError) as error:
-        raise InputError(f"the detector {path} is damaged: {error!r}") from error
-    return detector
+    return Detector(*storage.read(Path(path)))

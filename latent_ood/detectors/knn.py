@@ -8,6 +8,7 @@ import numpy as np
 
 from latent_ood.detectors.common import State
 from latent_ood.embedding import Embedding
+from latent_ood.kernels.arrays import Array, namespace, updated
 from latent_ood.kernels.knn import Index, checked_ranks
 from latent_ood.kernels.rows import squared_norms, unit_rows
 
@@ -15,29 +16,29 @@ from latent_ood.kernels.rows import squared_norms, unit_rows
 def fit(reference: Embedding, *, k: int = 1) -> State:
     [k] = checked_ranks([k], len(reference))
     rows = unit_rows(reference.need("features"))
-    zeros = np.flatnonzero(squared_norms(rows) == 0)
-    rows[zeros, 0] = 3  # beyond the reach of any unit row
-    return {"reference": Index(rows), "k": np.array(k), "zeros": np.array(len(zeros))}
+    is_zero = squared_norms(rows) == 0
+    rows = updated(rows, np.s_[:, 0], namespace(rows).where(is_zero, 3, rows[:, 0]))  # beyond any unit row's reach
+    return State(reference=Index(rows), k=k, zeros=is_zero.sum(dtype=float))
 
 
-def search(state: State, inputs: Embedding) -> tuple[np.ndarray, np.ndarray]:
+def search(state: State, inputs: Embedding) -> tuple[Array, Array]:
     return _search(state, inputs, sorted({1, int(state["k"])}))
 
 
-def score(state: State, inputs: Embedding) -> np.ndarray:
-    return _search(state, inputs, [int(state["k"])])[0]
+def score(state: State, inputs: Embedding) -> Array:
+    return _search(state, inputs, [state["k"]])[0]
 
 
-def _search(state: State, inputs: Embedding, ranks: list[int]) -> tuple[np.ndarray, np.ndarray]:
+def _search(state: State, inputs: Embedding, ranks: list[int]) -> tuple[Array, Array]:
     queries = unit_rows(inputs.need("features"))
     distances, rows = state["reference"].search(queries, ranks)
-    scores = np.minimum(distances[:, -1], 2)
-    scores[squared_norms(queries) == 0] = 0 if state["zeros"] >= state["k"] else np.sqrt(2)
-    return scores, rows[:, 0]
+    xp = namespace(distances)
+    of_zero = xp.asarray(2**0.5 * (state["zeros"] < state["k"]), distances.dtype)
+    return xp.where(squared_norms(queries) == 0, of_zero, xp.minimum(distances[:, -1], 2)), rows[:, 0]
 
 
-def leave_one_out(state: State) -> np.ndarray:
+def leave_one_out(state: State) -> Array:
     """Each reference row's score among the others."""
     index = state["reference"]
-    [k] = checked_ranks(int(state["k"]), len(index.rows), leave_out=True)
+    [k] = checked_ranks(state["k"], len(index.rows), leave_out=True)
     return index.search(index.rows, [k + 1])[0][:, 0]

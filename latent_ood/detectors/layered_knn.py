@@ -8,10 +8,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from latent_ood.detectors.common import State, class_means, option, scatter
+from latent_ood.detectors.common import State, option
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
+from latent_ood.kernels.arrays import Array, namespace, root
 from latent_ood.kernels.knn import Index, checked_ranks
+from latent_ood.kernels.moments import class_means, scatter
 from latent_ood.kernels.rows import map_rows, unit_rows
 
 
@@ -23,11 +25,11 @@ def fit(reference: Embedding, *, layers: Mapping[str, float] | Sequence[str] | N
         raise InputError("layers must name at least one layer")
     [k] = checked_ranks([k], len(reference))
     labels = np.zeros(len(reference)) if reference.labels is None else reference.labels
-    state: State = {"k": np.array(k), "layers": np.array(list(weights))}
+    state = State(k=k, layers=tuple(weights))
     state["weights"] = np.array([option("a layer's weight", weight, 0) for weight in weights.values()])
     for name in weights:
         rows = unit_rows(reference.need(name))
-        state[f"{name}/mean"] = rows.mean(0, np.float64)
+        state[f"{name}/mean"] = rows.mean(0, float)
         state[f"{name}/basis"], state[f"{name}/damping"] = _within_class_whitening(rows, labels)
         state[f"{name}/reference"] = Index(_whitened(state, name, reference))
     return state
@@ -42,38 +44,36 @@ def _default_layers(reference: Embedding) -> dict[str, float]:
     return {"features": 1.0, middle: 2.0}
 
 
-def search(state: State, inputs: Embedding) -> tuple[np.ndarray, np.ndarray]:
+def search(state: State, inputs: Embedding) -> tuple[Array, Array]:
     """The nearest row is that of the first layer."""
-    product, nearest = np.ones(len(inputs)), []
-    for name, weight in zip(state["layers"].tolist(), state["weights"] / state["weights"].sum(), strict=True):
-        distances, rows = state[f"{name}/reference"].search(
-            _whitened(state, name, inputs), sorted({1, int(state["k"])})
-        )
-        product *= distances[:, -1] ** weight
+    product, nearest = 1, []
+    for name, weight in zip(state["layers"], state["weights"] / state["weights"].sum(), strict=True):
+        distances, rows = state[f"{name}/reference"].search(_whitened(state, name, inputs), sorted({1, state["k"]}))
+        product *= root(distances[:, -1], weight)
         nearest.append(rows[:, 0])
     return product, nearest[0]
 
 
-def score(state: State, inputs: Embedding) -> np.ndarray:
+def score(state: State, inputs: Embedding) -> Array:
     return search(state, inputs)[0]
 
 
-def _within_class_whitening(rows: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _within_class_whitening(rows: Array, labels: np.ndarray) -> tuple[Array, Array]:
     """The axes of the pooled covariance, and how much of each to remove. Its mean variance is the shrinkage."""
-    _, index, means = class_means(rows, labels)
+    xp, (_, index, means) = namespace(rows), class_means(rows, labels)
     if len(rows) < rows.shape[1]:
-        _, spread, basis = np.linalg.svd(rows - means[index], full_matrices=False)
-        variances = np.square(spread)
+        _, spread, basis = xp.linalg.svd(rows - means[index], full_matrices=False)
+        variances = xp.square(spread)
     else:
-        variances, axes = np.linalg.eigh(scatter(rows, means, index)[0])
+        variances, axes = xp.linalg.eigh(scatter(rows, means, index)[0])
         basis = axes.T
-    shrinkage = max(variances.sum() / rows.shape[1], 1e-20)  # identical rows leave nothing to damp
-    return basis, 1 - np.sqrt(shrinkage / (np.maximum(variances, 0) + shrinkage))
+    shrinkage = xp.maximum(variances.sum() / rows.shape[1], 1e-20)  # identical rows leave nothing to damp
+    return basis, 1 - xp.sqrt(shrinkage / (xp.maximum(variances, 0) + shrinkage))
 
 
-def _whitened(state: State, name: str, inputs: Embedding) -> np.ndarray:
-    def of_block(block: np.ndarray) -> np.ndarray:
-        rows, basis = unit_rows(block.astype(np.float64)) - state[f"{name}/mean"], state[f"{name}/basis"]
+def _whitened(state: State, name: str, inputs: Embedding) -> Array:
+    def of_block(block: Array) -> Array:
+        rows, basis = unit_rows(block.astype(float)) - state[f"{name}/mean"], state[f"{name}/basis"]
         return unit_rows(rows - (rows @ basis.T * state[f"{name}/damping"]) @ basis).astype(np.float32)
 
     return map_rows(of_block, inputs.need(name), least=512)

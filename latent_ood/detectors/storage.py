@@ -16,6 +16,11 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from latent_ood.detectors import find_method
+from latent_ood.detectors.common import State
+from latent_ood.detectors.parts import Attachments, Fitted, Settings, as_tuple
+from latent_ood.detectors.scales import Scales
+from latent_ood.devices import is_jax
 from latent_ood.embedding import Head, PackedModel
 from latent_ood.errors import InputError
 from latent_ood.files import replacing, require_ours, write_arrays, write_json
@@ -27,6 +32,8 @@ MARKER = "detector.json"
 _ARRAYS = "arrays-" + "[0-9a-f]" * 8
 _TUPLES = {"head": Head, "model": PackedModel}
 
+Parts = tuple[Settings, Fitted, dict[str, Any], Attachments]  # the third is the calibration
+
 
 def require_free(folder: Path) -> None:
     require_ours(folder, MARKER, _ARRAYS)
@@ -34,7 +41,7 @@ def require_free(folder: Path) -> None:
         raise InputError(f"{folder} holds other files ({MARKER}, with no arrays); choose a new or empty folder")
 
 
-def write(folder: Path, fields: Mapping[str, Any]) -> None:
+def write(folder: Path, *parts: Any) -> None:
     require_free(folder)
     data, existed, numbers = folder / f"arrays-{secrets.token_hex(4)}", folder.exists(), itertools.count()
     small: dict[str, np.ndarray] = {}
@@ -45,8 +52,8 @@ def write(folder: Path, fields: Mapping[str, Any]) -> None:
             with replacing(data / f"index{number}.npy") as partial:
                 np.save(partial, value.rows, allow_pickle=False)
             return {"$index": number}
-        if isinstance(value, np.ndarray):
-            small[str(len(small))] = value
+        if isinstance(value, np.ndarray) or is_jax(value):
+            small[str(len(small))] = np.asarray(value)
             return {"$array": len(small) - 1}
         if isinstance(value, Mapping | Head | PackedModel):
             return {
@@ -58,7 +65,7 @@ def write(folder: Path, fields: Mapping[str, Any]) -> None:
     with FileLock(folder / ".lock"):
         try:
             header = {"format_version": FORMAT_VERSION, "arrays": data.name}
-            description = header | stored(fields)
+            description = header | stored(_fields(*parts))
             write_arrays(data / "arrays.npz", small)
             write_json(folder / MARKER, description)
         except BaseException:
@@ -69,13 +76,13 @@ def write(folder: Path, fields: Mapping[str, Any]) -> None:
             shutil.rmtree(earlier, ignore_errors=True)
 
 
-def read(folder: Path) -> dict[str, Any]:
+def read(folder: Path) -> Parts:
     if not (folder / MARKER).is_file():
         raise InputError(f"{folder} is not a saved detector: it has no {MARKER}")
     try:
         description = json.loads((folder / MARKER).read_bytes())
         if (version := description.pop("format_version")) == FORMAT_VERSION:
-            return _restored(description, folder / Path(description.pop("arrays")).name)
+            return _parts(_restored(description, folder / Path(description.pop("arrays")).name))
     except (ValueError, KeyError, TypeError, AttributeError, OSError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"the detector {folder} is damaged: {error!r}") from error
     raise InputError(
@@ -94,3 +101,38 @@ def _restored(description: dict[str, Any], data: Path) -> dict[str, Any]:
     with np.load(data / "arrays.npz") as small:
         fields = restored(description)
     return fields | {name: kind(**fields[name]) for name, kind in _TUPLES.items() if fields[name] is not None}
+
+
+def _fields(settings: Settings, fitted: Fitted, calibration: dict[str, Any], attached: Attachments) -> dict[str, Any]:
+    """The format keeps a state's settings as arrays, and leaves out the scales, which follow from the calibration."""
+    if settings.threshold_classes is not None:
+        calibration = calibration | {"names": np.array(settings.threshold_classes)}
+    return {
+        **{name: getattr(settings, name) for name in ("method", "alpha", "threshold_rule", "columns", "logit_columns")},
+        **vars(attached),
+        "widths": dict(settings.widths),
+        "classes": None if settings.classes is None else np.array(settings.classes),
+        "state": {name: x if isinstance(x, Index) else np.asarray(x) for name, x in fitted.state.items()},
+        "head": fitted.head,
+        "calibration": calibration | ({} if fitted.class_means is None else {"means": fitted.class_means}),
+    }
+
+
+def _parts(fields: dict[str, Any]) -> Parts:
+    def as_setting(value: Any) -> Any:
+        if isinstance(value, Index) or value.dtype.kind == "f":
+            return value
+        return as_tuple(value) if value.ndim else value.item()
+
+    find_method(fields["method"])
+    calibration = fields.pop("calibration")
+    settings = Settings(
+        *map(fields.pop, ("method", "alpha", "threshold_rule")),
+        widths=tuple(fields.pop("widths").items()),
+        threshold_classes=as_tuple(calibration.pop("names", None)),
+        has_model=fields["model"] is not None,
+        **{name: as_tuple(fields.pop(name, None)) for name in ("classes", "columns", "logit_columns")},
+    )  # type: ignore[misc]
+    state = State({name: as_setting(value) for name, value in fields.pop("state").items()})
+    fitted = Fitted(state, fields.pop("head"), calibration.pop("means", None), Scales.of(settings, **calibration))
+    return settings, fitted, calibration, Attachments(**fields)

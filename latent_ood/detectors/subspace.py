@@ -1,15 +1,14 @@
 """The spectral discrepancy of Saha et al.: the angle to the nearest class's first singular vector."""
 
-import numpy as np
-
 from latent_ood.detectors.common import State
 from latent_ood.embedding import Embedding
+from latent_ood.kernels.arrays import Array
 from latent_ood.kernels.subspace import class_directions, spectral_discrepancy
 
 
 def fit(reference: Embedding) -> State:
-    return {"directions": class_directions(reference.need("features"), reference.need("labels"))}
+    return State(directions=class_directions(reference.need("features"), reference.need("labels")))
 
 
-def score(state: State, inputs: Embedding) -> np.ndarray:
+def score(state: State, inputs: Embedding) -> Array:
     return spectral_discrepancy(inputs.need("features"), state["directions"])

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from latent_ood.errors import InputError
+from latent_ood.kernels.arrays import resolution
 
 
 def _as_written(alpha: float) -> Fraction:
@@ -38,7 +39,8 @@ class ConformalScale(NamedTuple):
     """Held-out scores, as a scale that turns a new score into a p-value."""
 
     scores: np.ndarray  # ascending
-    levels: np.ndarray  # the p-value of a score just at or below each, and of one above all
+    # The p-value of a score just at or below each, and of one above all: (1 + the weight from there up) / (groups + 1).
+    levels: np.ndarray
     groups: int
 
     @classmethod
@@ -51,10 +53,6 @@ class ConformalScale(NamedTuple):
         weights = np.concatenate([[0], 1 / sizes[group[order[::-1]]]]).cumsum()
         weights = weights.round(8)  # sums of thirds must come out whole
         return cls(scores[order], (1 + weights[::-1]) / (len(sizes) + 1), len(sizes))
-
-    def p_values(self, scores: np.ndarray) -> np.ndarray:
-        """(1 + the weight of held-out scores at or above each score) / (groups + 1)."""
-        return self.levels[np.searchsorted(self.scores, scores)]
 
     def threshold(self, alpha: float, which: str = "") -> float:
         """The largest score whose p-value exceeds α. At most α of new data like it is above, in expectation."""
@@ -78,7 +76,7 @@ def discoveries(p_values: np.ndarray, fdr: float, calibration_count: int) -> np.
             f"fdr={fdr} can flag nothing with {calibration_count} calibration items; it needs {calibration_size(fdr)}"
         )
     ordered, count = np.sort(p_values), len(p_values)
-    passing = ordered[ordered * count <= fdr * np.arange(1, count + 1) * (1 + 1e-12)]
+    passing = ordered[ordered * count <= fdr * np.arange(1, count + 1) * (1 + resolution(p_values))]
     # No p-value is below 1 / (n + 1), so outliers are flagged only when enough of them come together.
     fewest = math.ceil(count / (_as_written(fdr) * (calibration_count + 1)))
     if not len(passing) and fewest > 1:

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from latent_ood.devices import is_jax, is_on_device, is_traced
 from latent_ood.errors import InputError
+from latent_ood.kernels.arrays import Array, namespace, root
 from latent_ood.parallel import in_parallel
 
 _BLOCK_VALUES = 2**18  # a block and its temporaries stay in a core's cache
@@ -14,13 +16,26 @@ _MOST_COPIED_BYTES = 2**28  # of a memory-mapped matrix
 
 
 def as_rows(values: Any, name: str) -> np.ndarray:
-    """A finite [rows, width] matrix: float32 if that holds its type exactly, otherwise float64."""
-    rows = as_array(values, name)
+    """`as_points`, on the host."""
+    return as_points(as_array(values, name), name)
+
+
+def as_points(values: Any, name: str) -> Array:
+    """A finite [rows, width] matrix: float32 if that holds its type exactly, otherwise the widest float.
+
+    One that is on a device stays there. If it is traced, its values cannot be checked.
+    """
+    rows = values if is_on_device(values) else as_array(values, name)
     if not np.can_cast(rows.dtype, np.float64):
         raise InputError(f"{name} must hold real numbers, not {rows.dtype}")
     if rows.ndim != 2 or rows.shape[1] == 0:
         raise InputError(f"{name} must have the shape [rows, width], not {list(rows.shape)}")
-    dtype = np.float32 if np.can_cast(rows.dtype, np.float32) else np.float64
+    dtype = np.float32 if np.can_cast(rows.dtype, np.float32) else float
+    if is_jax(rows):
+        finite = namespace(rows).isfinite(rows := rows.astype(dtype)).all(1)
+        if not is_traced(finite) and not finite.all():
+            raise InputError(f"{name} has NaN or infinity in row {np.argmin(np.asarray(finite))}")
+        return rows
     if rows.dtype != dtype or not rows.flags.c_contiguous:
         rows = map_rows(lambda block: np.ascontiguousarray(block, dtype), rows)
     ones = np.ones(rows.shape[1], dtype)
@@ -32,6 +47,8 @@ def as_rows(values: Any, name: str) -> np.ndarray:
 
 
 def as_array(values: Any, name: str) -> np.ndarray:
+    if is_traced(values):
+        raise InputError(f"this call needs the values of {name}, so it must be made outside jit, vmap and grad")
     if isinstance(values, list | tuple) and values and hasattr(values[0], "detach"):
         values = [as_array(each, name) for each in values]
     if hasattr(values, "detach"):  # PyTorch's, which may carry a gradient or a type that NumPy lacks
@@ -67,12 +84,15 @@ def class_members(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[np.n
 
 
 def map_rows(
-    function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, chosen: np.ndarray | None = None, least: int = 1
-) -> np.ndarray:
+    function: Callable[[Array], Array], rows: Array, chosen: np.ndarray | None = None, least: int = 1
+) -> Array:
     """Applies a function of rows to all of them, or the `chosen` ones, on every core, in blocks of `least` or more.
 
     A large result from a memory-mapped matrix goes to a temporary file, so that it need not fit in memory either.
+    A device takes all rows at once.
     """
+    if is_jax(rows):
+        return function(rows if chosen is None else rows[chosen])
 
     def apply(part: slice) -> np.ndarray:
         with np.errstate(all="ignore"):
@@ -93,30 +113,45 @@ def map_rows(
     return result
 
 
-def squared_norms(rows: np.ndarray) -> np.ndarray:
+def squared_norms(rows: Array) -> Array:
+    if is_jax(rows):
+        return (rows * rows).sum(-1)  # as a product, a GPU would round it to TF32
     with np.errstate(over="ignore"):
         return np.vecdot(rows, rows)
 
 
-def unit_rows(rows: np.ndarray) -> np.ndarray:
-    """Rows scaled to length 1. A zero row stays zero, which puts it at distance 1 from every other."""
+def magnitudes(rows: Array) -> Array:
+    """[..., 1]: a power of two near each row's largest value, which leaves room for its reciprocal. It has no slope."""
+    xp, limit = namespace(rows), np.finfo(rows.dtype).maxexp - 28
+    exponents = xp.frexp(xp.abs(rows).max(-1, keepdims=True))[1]
+    return xp.ldexp(xp.ones((), rows.dtype), xp.clip(exponents, -limit, limit))
 
-    def scaled(block: np.ndarray) -> np.ndarray:
+
+def lengths(rows: Array) -> Array:
+    """Euclidean, even where their squares would overflow or vanish."""
+    units = magnitudes(rows)
+    return units[..., 0] * root(squared_norms(rows / units))
+
+
+def unit_rows(rows: Array) -> Array:
+    """Rows scaled to length 1. A zero row stays zero, which puts it at distance 1 from every other."""
+    xp = namespace(rows)
+
+    def scaled(block: Array) -> Array:
         squares = squared_norms(block)
-        if not ((squares > 1e-30) & (squares < 1e30)).all():  # squaring lost them
-            exponents = np.frexp(np.abs(block).max(1, keepdims=True))[1]
-            squares = squared_norms(block := np.ldexp(block, -exponents))
-        return block / np.sqrt(np.where(squares > 0, squares, 1))[:, None]
+        if xp is not np or not ((squares > 1e-30) & (squares < 1e30)).all():  # squaring may have lost them
+            squares = squared_norms(block := block / magnitudes(block))
+        return block / xp.sqrt(xp.where(squares > 0, squares, 1))[:, None]
 
     return map_rows(scaled, rows)
 
 
-def row_identities(*matrices: np.ndarray) -> list[np.ndarray]:
+def row_identities(*matrices: Array) -> list[np.ndarray]:
     """A number for each row of each matrix. Rows that are equal in float32 share one, and others all but never."""
     factors: Any = np.random.RandomState(0).randint(1, 2**63, matrices[0].shape[1], np.uint64) | np.uint64(1)
 
-    def hashed(rows: np.ndarray, step: int) -> np.ndarray:
-        bits = (rows[:, ::step].astype(np.float32) + np.float32(0)).view(np.uint32)  # adding 0 joins 0 and -0
+    def hashed(rows: Array, step: int) -> np.ndarray:
+        bits = (np.asarray(rows[:, ::step], np.float32) + np.float32(0)).view(np.uint32)  # adding 0 joins 0 and -0
         return np.einsum("ij,j->i", bits, factors[::step])
 
     # A few columns tell most rows apart, and only the rest are read whole.

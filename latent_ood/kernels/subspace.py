@@ -1,57 +1,53 @@
 """A direction for each class, and the angle from a point to the nearest of them."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jaxtyping import Float
 
-from latent_ood.kernels.rows import class_members, unit_rows, zero_padded
+from latent_ood.kernels.arrays import Array, full_precision, namespace, root
+from latent_ood.kernels.knn.select import largest
+from latent_ood.kernels.rows import class_members, magnitudes, map_rows, squared_norms, unit_rows
 
 _BLOCK_VALUES = 2**24
-_HIGHEST = lax.Precision.HIGHEST
 
 
-def class_directions(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def class_directions(features: Array, labels: np.ndarray) -> Array:
     """Each class's first right singular vector, from its raw, uncentred rows: [classes, width], in sorted order."""
-    *_, members = class_members(labels)
-    directions = np.empty((len(members), features.shape[1]), np.float32)
+    xp, (*_, members) = namespace(features), class_members(labels)
+    sizes, batches, directions = np.array([len(rows) for rows in members]), [], []
     # Classes of similar size share a batch, padded with zero rows, which change no singular vector.
-    heights = 2 ** np.ceil(np.log2([len(rows) for rows in members])).astype(int)
-    for height in np.unique(heights):
-        alike, most = np.flatnonzero(heights == height), max(1, _BLOCK_VALUES // (height * features.shape[1]))
-        for batch in np.split(alike, range(most, len(alike), most)):
-            stacked = np.zeros((len(batch), height, features.shape[1]), np.float32)
-            for matrix, label in zip(stacked, batch, strict=True):
-                rows = features[members[label]]
-                matrix[: len(rows)] = rows / (np.abs(rows).max() or 1)
-            directions[batch] = _first_singular_vectors(stacked)
-    return unit_rows(directions)
+    for level in np.unique(levels := np.ceil(np.log2(sizes))):
+        alike = np.flatnonzero(levels == level)
+        most = max(1, _BLOCK_VALUES // (sizes[alike].max() * features.shape[1]))
+        batches += np.split(alike, range(most, len(alike), most))
+    for batch in batches:
+        height = sizes[batch].max()
+        rows = features[np.stack([np.resize(members[label], height) for label in batch])]
+        rows *= (np.arange(height) < sizes[batch, None])[..., None]
+        rows /= magnitudes(rows.reshape(len(batch), -1))[..., None]
+        directions.append(_first_singular_vectors(rows))
+    return unit_rows(xp.concat(directions)[np.argsort(np.concatenate(batches))])
 
 
-@jax.jit
-@jax.vmap
-def _first_singular_vectors(rows: Float[Array, "n d"]) -> Float[Array, " d"]:
-    """Up to scale, from the smaller of the two Gram matrices."""
-    if rows.shape[0] >= rows.shape[1]:
-        return jnp.linalg.eigh(jnp.matmul(rows.T, rows, precision=_HIGHEST))[1][:, -1]
-    left = jnp.linalg.eigh(jnp.matmul(rows, rows.T, precision=_HIGHEST))[1][:, -1]
-    return jnp.matmul(left, rows, precision=_HIGHEST)
+def _first_singular_vectors(rows: Array) -> Array:
+    """Of a stack of matrices, up to scale, from the smaller of the two Gram matrices."""
+    eigh = namespace(rows).linalg.eigh
+    with full_precision(rows):
+        if rows.shape[1] >= rows.shape[2]:
+            return eigh(rows.mT @ rows)[1][..., -1]
+        return (eigh(rows @ rows.mT)[1][:, None, :, -1] @ rows)[:, 0]
 
 
-def spectral_discrepancy(features: np.ndarray, directions: np.ndarray) -> np.ndarray:
+def spectral_discrepancy(features: Array, directions: Array) -> Array:
     """Equation 2 of Saha et al.: the smallest angle to any direction, in radians. A zero row is at π/2."""
-    on_device, units = jax.device_put(directions), unit_rows(features)
-    size = 64 if len(units) <= 256 else 1024  # two shapes, so that it seldom compiles
-    batches = (zero_padded(units[start : start + size], size) for start in range(0, max(len(units), 1), size))
-    return np.concatenate([_smallest_angle(batch, on_device) for batch in batches])[: len(units)]
+    xp = namespace(features, directions)
 
+    def of_block(block: Array) -> Array:
+        # Near zero, arccos loses half the digits. So the closest two are measured by what is left of the point.
+        units = unit_rows(block)
+        cosines = units @ directions.T
+        _, nearest = largest(xp.abs(cosines), min(2, len(directions)))
+        along = xp.take_along_axis(cosines, nearest, 1)
+        across = root(squared_norms(units[:, None] - along[..., None] * xp.take(directions, nearest, 0)))
+        return xp.arctan2(xp.where(along == 0, 1, across), xp.abs(along)).min(1)
 
-@jax.jit
-def _smallest_angle(units: Float[Array, "n d"], directions: Float[Array, "c d"]) -> Float[Array, " n"]:
-    # Near zero, arccos loses half the digits. So the closest few are measured by what is left of the point.
-    cosines = jnp.matmul(units, directions.T, precision=_HIGHEST)
-    _, nearest = lax.top_k(jnp.abs(cosines), min(2, len(directions)))
-    along = jnp.take_along_axis(cosines, nearest, 1)
-    across = jnp.linalg.norm(units[:, None] - along[..., None] * directions[nearest], axis=-1)
-    return jnp.where(units.any(1), jnp.arctan2(across, jnp.abs(along)).min(1), jnp.pi / 2)
+    with full_precision(features, directions):
+        return map_rows(of_block, features, least=128)

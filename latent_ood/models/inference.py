@@ -8,6 +8,7 @@ import numpy as np
 from flax import linen as nn
 from jax import Array
 
+from latent_ood.devices import is_traced, use_jax
 from latent_ood.kernels.rows import zero_padded
 
 
@@ -20,7 +21,7 @@ def _apply(network: nn.Module, variables: dict[str, Any], inputs: Array) -> Any:
 
 def _batch_size(pixels: int) -> int:
     size = int(np.clip(2**17 // pixels, 8, 64))  # stays in a CPU's cache
-    return size if jax.default_backend() == "cpu" else 16 * size
+    return size if use_jax().default_backend() == "cpu" else 16 * size
 
 
 def round_size(pixels: int) -> int:
@@ -28,8 +29,11 @@ def round_size(pixels: int) -> int:
     return _batch_size(pixels) * jax.local_device_count()
 
 
-def run_batches(network: nn.Module, variables: dict[str, Any], inputs: np.ndarray) -> Any:
-    """Deals batches of one shape to all devices in turn, and joins their outputs."""
+def run_batches(network: nn.Module, variables: dict[str, Any], inputs: Any) -> Any:
+    """Deals batches of one shape to all devices in turn, and joins their outputs. Traced inputs are one batch."""
+    use_jax()
+    if is_traced(inputs):
+        return _apply(network, variables, inputs)
     size = _batch_size(inputs.shape[1] * inputs.shape[2]) if len(inputs) != 1 else 1
     starts = range(0, max(len(inputs), 1), size)
     copies = [jax.device_put(variables, device) for device in jax.local_devices()[: len(starts)]]

@@ -68,7 +68,7 @@ def fit(
     detector = fit_detector(method, record, calibration=held_out, **arguments)
     notes: dict[str, Any] = {"table": asdict(table)}
     if not listings[0]:
-        return replace(detector, notes=notes)
+        return replace(detector, attached=replace(detector.attached, notes=notes))
     gallery = {} if hasattr(find_method(method), "search") else knn.fit(record) | {"ids": record.ids}
     place = reference if reference.startswith("tfds:") else str(Path(reference).resolve())
-    return replace(detector, notes=notes | {"images": place}, gallery=gallery)
+    return replace(detector, attached=replace(detector.attached, notes=notes | {"images": place}, gallery=gallery))

@@ -34,22 +34,24 @@ def score(detector: Detector, source: str, table: TableOptions, fdr: float | Non
     rng = np.random.default_rng(0)
     if holds_features(source):
         parts: Iterable[Embedding] = [
-            table.read(source, TableOptions(**detector.notes.get("table", {})), labelled=False)
+            table.read(source, TableOptions(**detector.attached.notes.get("table", {})), labelled=False)
         ]
-    elif detector.model is None:
+    elif detector.attached.model is None:
         raise InputError(
             f"this detector was fitted on features with no model, so it cannot score the images in {source}"
         )
     else:
         from latent_ood.trained.model import TrainedModel
 
-        parts = embedded(TrainedModel.unpacked(detector.model), listing := listed(source), source)
+        parts = embedded(TrainedModel.unpacked(detector.attached.model), listing := listed(source), source)
     for part in parts:
         inputs = detector.checked(part)
         found = {"id": part.ids, **detector.decisions_of(inputs)._asdict()}
-        if detector.gallery:
-            found["nearest_reference"] = detector.gallery["ids"][knn.search(detector.gallery, inputs)[1]]
-        if detector.source and inputs.has_logits:
+        if detector.attached.gallery:
+            found["nearest_reference"] = detector.attached.gallery["ids"][
+                knn.search(detector.attached.gallery, inputs)[1]
+            ]
+        if detector.attached.source and inputs.has_logits:
             sample.append(inputs[rng.random(len(part)) * len(listing.ids if listing else part) < _MOST_SAMPLED])
         for name, values in found.items():
             if values is not None:
@@ -70,13 +72,13 @@ def summary(detector: Detector, screened: Screened) -> list[str]:
     columns = screened.columns
     count, flagged = len(columns["id"]), sum(columns["is_outlier"])
     promise = f"in-distribution data gives at most {100 * detector.alpha:g}% on average"
-    if detector.threshold_rule != "conformal":
+    if detector.settings.threshold_rule != "conformal":
         promise = "Algorithm 1 promises no false-alarm rate"
     lines = [f"{flagged} of {count} inputs are outliers ({flagged / max(count, 1):.1%}); {promise}"]
     if "is_discovery" in columns:
         lines.append(f"{sum(columns['is_discovery'])} are flagged under false-discovery control")
     if screened.sample is not None:
-        lines.append(_accuracy(detector.source, screened.sample))
+        lines.append(_accuracy(detector.attached.source, screened.sample))
     return lines
 
 

@@ -12,8 +12,11 @@ import numpy as np
 from tqdm import tqdm
 
 from latent_ood.detectors import find_method, parse_method
+from latent_ood.detectors.scoring import fit_state
+from latent_ood.devices import accelerators
 from latent_ood.embedding import Embedding, Head
 from latent_ood.errors import InputError
+from latent_ood.kernels.arrays import full_precision
 from latent_ood.studies.cache import cached, digest
 from latent_ood.trained.model import TrainedModel
 
@@ -40,6 +43,18 @@ def embed_sets(model: TrainedModel, sets: Mapping[str, Images], folder: Path) ->
     return embeddings
 
 
+def for_scoring(embedding: Embedding) -> Embedding:
+    """On an accelerator if there is one, so that every fit and search of it runs there, whatever its size."""
+    devices = accelerators()
+    return jax.device_put(embedding, devices[0]) if devices else embedding
+
+
+def fitted_scores(method: str, options: dict[str, Any], reference: Embedding, *sets: Embedding) -> list[np.ndarray]:
+    state = fit_state(method, reference, **options)
+    with full_precision(reference.features):
+        return [np.asarray(find_method(method).score(state, each)) for each in sets]
+
+
 def diverged(embeddings: Iterable[Embedding], which: str, notes: list[str]) -> bool:
     """If it has, says so at once and in `notes`."""
     if all(np.isfinite(matrix).all() for each in embeddings for matrix in each.matrices().values()):
@@ -64,8 +79,6 @@ def rehearse(text: str, outputs: Any, count: int, head: str, parsed: tuple[str, 
     linear = Head(rows(logits, features.shape[1]), logits[0]) if head == "linear" else None
     name, options = parsed or parse_method(text)
     try:
-        find_method(name).fit(
-            Embedding(features, logits, layers, np.arange(count) % logits.shape[1], head=linear), **options
-        )
+        fit_state(name, Embedding(features, logits, layers, np.arange(count) % logits.shape[1], head=linear), **options)
     except InputError as error:
         raise InputError(f"{text} does not suit this network: {error}") from error

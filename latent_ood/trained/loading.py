@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from latent_ood.data.images import PhotoPreprocessing
 from latent_ood.detectors import storage
+from latent_ood.devices import use_jax
 from latent_ood.errors import InputError
 from latent_ood.models.pretrained import Pretrained, load_pretrained
 from latent_ood.models.resnet20 import ResNet20
@@ -54,11 +55,12 @@ def load_model(
     `network` chooses among an open-set study's: subspace (the default), softmax, enn or dpn. `levels` are the black
     and white of photographs with float or 32-bit pixels. It computes in float32.
     """
+    use_jax()
     path = Path(source)
     if not path.exists() and len(path.parts) > 1 and path.parent.exists():
         raise InputError(f"{source} does not exist")  # a mistyped workdir, which the hub need not hear of
     if (path / storage.MARKER).exists():
-        if (packed := storage.read(path)["model"]) is None:
+        if (packed := storage.read(path)[-1].model) is None:
             raise InputError(f"the detector {source} was fitted on features, and holds no model")
         model = TrainedModel.unpacked(packed)
     elif not path.exists() or path.is_file() or (path / "model.safetensors").exists():

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 from flax import traverse_util
@@ -15,8 +17,10 @@ from flax import traverse_util
 from latent_ood.data.images import PhotoPreprocessing, has_white, image_digests, read_all, read_image, turned
 from latent_ood.data.listing import Listing, list_images
 from latent_ood.data.sar import ChipPreprocessing
+from latent_ood.devices import is_jax, is_traced, placed_like
 from latent_ood.embedding import Embedding, Head, PackedModel, combine
 from latent_ood.errors import InputError
+from latent_ood.kernels.arrays import Array, namespace
 from latent_ood.models.inference import round_size, run_batches
 from latent_ood.models.pretrained import Pretrained
 from latent_ood.models.resnet20 import ResNet20
@@ -29,11 +33,11 @@ Preprocessing = ChipPreprocessing | PhotoPreprocessing
 class View(NamedTuple):
     """One turn of some images, ready for the trained part of a network."""
 
-    inputs: np.ndarray
-    frozen_layers: dict[str, np.ndarray]
+    inputs: Array
+    frozen_layers: dict[str, Array]
 
 
-def frozen_view(pretrained: Pretrained | None, frozen_blocks: int, images: np.ndarray, view: int) -> View:
+def frozen_view(pretrained: Pretrained | None, frozen_blocks: int, images: Array, view: int) -> View:
     """The part of the work that no seed or method changes."""
     images = turned(images, view)
     if pretrained is None:
@@ -68,23 +72,30 @@ class TrainedModel:
 
         A folder, a zip, `tfds:NAME`, files or an integer array hold stored pixels, and get the preprocessing of the
         training files. A float array in [-1, 1] is taken as the network's input.
+
+        An array of images may be traced. The record then has only features, logits and layers, which are NaN for an
+        image that holds NaN or infinity.
         """
-        return combine(list(self.stream(images, views)), np.concatenate)
+        if is_traced(images):
+            inputs = self._prepared(_listed(images), 0)
+            is_finite = jnp.isfinite(inputs).all((1, 2, 3))[:, None]
+            record = self._with_views(views)._outputs(jnp.where(is_finite[..., None, None], inputs, 0))
+            outputs = Embedding(record.features, record.logits, record.layers)
+            return jax.tree.map(lambda x: jnp.where(is_finite, x, jnp.nan), outputs)
+        record = combine(list(self.stream(images, views)), np.concatenate)
+        return jax.tree.map(lambda x: placed_like(x, images), record) if is_jax(images) else record
 
     def stream(self, images: Any, views: int | None = None) -> Iterator[Embedding]:
         """`embed` in pieces, for more images than memory holds. The next piece is decoded while one is computed."""
-        model = self if views is None else replace(self, views=views)
-        if model.views not in range(1, 9):
-            raise InputError(f"views must be from 1 to 8, not {model.views!r}")
-        listing = _listed(images)
+        model, listing = self._with_views(views), _listed(images)
         items = listing.files if isinstance(listing, Listing) else listing
-        size, cut = 8 * round_size(self.preprocessing.size**2), getattr(self.network, "frozen_blocks", 0)
+        size = 8 * round_size(self.preprocessing.size**2)
         with ThreadPoolExecutor(1) as reader:
             coming = reader.submit(self._prepared, items[:size], 0)
             for start in range(0, max(len(items), 1), size):
                 inputs, rows = coming.result(), slice(start, start + size)
                 coming = reader.submit(self._prepared, items[rows.stop : rows.stop + size], rows.stop)
-                part = self.finish(frozen_view(self.pretrained, cut, inputs, view) for view in range(model.views))
+                part = model._outputs(inputs)
                 part.model = model.packed
                 if self.trained_on is not None:
                     part.seen = np.isin(image_digests(inputs), self.trained_on)
@@ -102,7 +113,7 @@ class TrainedModel:
             features, logits, layers = run_batches(self.network, self.variables, view.inputs)
             frozen = {f"frozen_{name}": x for name, x in layers.items()} if self.published else view.frozen_layers
             parts.append(Embedding(features, logits, frozen | layers, head=self.head, classes=self.classes))
-        return combine(parts, lambda arrays: np.mean(arrays, 0))
+        return combine(parts, lambda arrays: namespace(*arrays).stack(arrays).mean(0))
 
     @cached_property
     def packed(self) -> PackedModel:
@@ -134,7 +145,17 @@ class TrainedModel:
             tree.get("trained_on"),
         )
 
-    def _prepared(self, items: Any, start: int) -> np.ndarray:
+    def _with_views(self, views: int | None) -> "TrainedModel":
+        model = self if views is None else replace(self, views=views)
+        if model.views not in range(1, 9):
+            raise InputError(f"views must be from 1 to 8, not {model.views!r}")
+        return model
+
+    def _outputs(self, inputs: Array) -> Embedding:
+        cut = getattr(self.network, "frozen_blocks", 0)
+        return self.finish(frozen_view(self.pretrained, cut, inputs, view) for view in range(self.views))
+
+    def _prepared(self, items: Any, start: int) -> Array:
         prepare, size, channels = self.preprocessing, self.preprocessing.size, self.preprocessing.channels
         if not len(items):
             return np.empty((0, size, size, channels), np.float32)
@@ -147,15 +168,17 @@ class TrainedModel:
             if not has_white(array.dtype):
                 raise InputError(f"stored pixels must be uint8 or uint16, so that white is known, not {array.dtype}")
             pixels = array[..., 0] if array.shape[-1] == 1 else array
+            if is_traced(pixels):
+                return jax.vmap(lambda one: jnp.atleast_3d(prepare(one, "each image")))(pixels)
             return read_all(lambda i: prepare(pixels[i], f"image {start + i}"), range(len(array)))
         if array.shape[1:] != (size, size, channels):
             raise InputError(f"float images are the network's input, {(size, size, channels)}, not {array.shape[1:]}")
-        if not (in_range := (np.abs(array) <= 1 + 1e-6).all((1, 2, 3))).all():
+        if not is_traced(array) and not (in_range := (np.abs(array) <= 1 + 1e-6).all((1, 2, 3))).all():
             raise InputError(f"float images must lie in [-1, 1], and image {start + in_range.argmin()} does not")
         return array.astype(np.float32, copy=False)
 
 
-def _listed(images: Any) -> Listing | np.ndarray:
+def _listed(images: Any) -> Listing | Array:
     if isinstance(images, Listing):
         return images
     if isinstance(images, str | os.PathLike):
@@ -164,7 +187,7 @@ def _listed(images: Any) -> Listing | np.ndarray:
         return Listing(list(map(os.fspath, images)), list(map(Path, images)), None, 0)
     if isinstance(images, Sequence) and len(shapes := {np.shape(image) for image in images}) > 1:
         raise InputError(f"arrays of {len(shapes)} shapes cannot be one batch; embed each shape alone, or give files")
-    array = np.atleast_1d(np.asarray(images))
+    array = jnp.atleast_1d(images) if is_traced(images) else np.atleast_1d(np.asarray(images))
     if array.ndim == 3 and array.shape[-1] in (1, 3, 4):
         raise InputError(f"images of shape {list(array.shape)} look like one image; give a batch, as images[None]")
     return array

@@ -1,8 +1,9 @@
 """Exact nearest neighbours.
 
 A matrix product ranks the reference quickly, but its rounding can exceed the distance between close neighbours. So the
-product only makes a shortlist (`scan` on the host, `device` on accelerators), and `proof` measures again by differences
-whatever the rounding could have misplaced. `sketch` rules most rows out before the product. `index` joins them.
+product only makes a shortlist, differences measure again whatever the rounding could have misplaced, and a bound
+(`proof`) shows that no other row matters. `device` does all that in JAX, on what `transfers` brings it. `host` does it
+in NumPy, through `scan`, after `sketch` has ruled most rows out. `index` sends each search to one of the two.
 """
 
 from latent_ood.kernels.knn.index import Index, checked_ranks, kth_neighbor_distance

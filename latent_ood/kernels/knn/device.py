@@ -1,6 +1,11 @@
-"""Shortlists on JAX devices. The reference is dealt to them in blocks, and stays there only if it fits."""
+"""The whole search as one JAX program: a shortlist, its measurement, the proof, and what follows where that fails.
 
-from collections.abc import Iterator, Sequence
+Shapes are fixed, so it measures a fixed window of the shortlist around each rank. An unproven query is searched again
+around a nearer origin, where the product rounds less. Where that does not help, as among many ties, it is measured
+against every row by differences.
+"""
+
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,69 +13,177 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
+from jaxtyping import Bool, Float, Int
 
-from latent_ood.kernels.knn.proof import Shortlist
+from latent_ood.kernels.knn.proof import TOLERANCE, Shortlist, rounding
 from latent_ood.kernels.knn.select import largest, merged
-from latent_ood.kernels.rows import is_mapped, squared_norms, zero_padded
+from latent_ood.kernels.rows import lengths, squared_norms
+from latent_ood.kernels.sharding import over_devices
 
-_QUERIES = 4096  # in one product
+PRECISION: Any = lax.Precision.HIGHEST  # the proof holds for full float32, and a GPU's default is TF32
+QUERIES = 1024  # in one product
 
+_RETRIED = 64  # queries around one new origin
+_POOLED = 16_384  # queries among which those are chosen
+_UNDERFLOW = 1e-30  # more than a sum of squares can lose to it
+_NO_ROW = -1  # in place of a neighbour that is infinitely far
 
-@partial(jax.jit, static_argnames="precision")
-def add_block(
-    best: tuple[Array, Array], queries: Array, block: Array, origin: Array, start: int, total: int, precision: Any
-) -> tuple[Array, Array]:
-    """Merges into a shortlist the block that holds rows from `start` of `total`, and then padding."""
-    rows, count = block - origin, best[0].shape[1]
-    half_norms = jnp.where(start + jnp.arange(len(rows)) < total, jnp.square(rows).sum(1) / 2, jnp.inf)
-    scores, columns = largest(jnp.matmul(queries, rows.T, precision=precision) - half_norms, count)
-    return merged(best, (scores, start + columns), count)
+Ranks = tuple[int, ...]
 
 
-def _padded_size(count: int, most: int) -> int:
-    """Sizes are rounded up, so that similar counts share compiled code."""
-    size = -(-count // -(-count // most))
-    step = max(64, 1 << max(0, size.bit_length() - 3))
-    return min(most, -(-size // step) * step)
+@partial(jax.jit, static_argnames=("ranks", "block_size"))
+def search(
+    queries: Float[Array, "m d"], reference: Float[Array, "n d"], ranks: Ranks, block_size: int
+) -> tuple[Float[Array, "m k"], Int[Array, "m k"]]:
+    """Each query's neighbour of each rank. Only the distance to it, measured last, is differentiated."""
+    dtype = jnp.result_type(queries, reference)
+    if not len(queries):
+        return jnp.zeros((0, len(ranks)), dtype), jnp.zeros((0, len(ranks)), jnp.int32)
+
+    def on_one_device(queries: Array, reference: Array) -> tuple[Array, Array]:
+        is_finite = jnp.isfinite(queries).all(1, keepdims=True)
+        queries = jnp.where(is_finite, queries, 0).astype(dtype)
+        # The barrier keeps XLA from working through a constant reference while it compiles.
+        fixed = lax.optimization_barrier(lax.stop_gradient((queries, reference)))
+        rows = jnp.where(is_finite, _bounded_under_vmap(partial(_neighbors, ranks, block_size))(*fixed), _NO_ROW)
+        return _distances(queries, reference, rows, block_size), rows
+
+    return over_devices(on_one_device, queries, reference)
 
 
-class DeviceReference:
-    # The proof holds for full float32. A GPU's default, TF32, is a thousand times coarser.
-    precision: Any = lax.Precision.HIGHEST
+def _bounded_under_vmap(find: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    """Sets of queries become one set, and references take turns. A plain `vmap` would multiply every block."""
+    mappable = custom_vmap(find)
 
-    def __init__(self, reference: np.ndarray, devices: Sequence[Any], block_size: int) -> None:
-        self._reference, self._devices = reference, devices
-        self._size = _padded_size(len(reference), block_size)
-        self.origin = reference[:: max(1, len(reference) // 256)].mean(0)  # any central point will do
-        limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in devices]
-        fits = 4 * reference.size < min(limits) * len(devices) / 2 if all(limits) else not is_mapped(reference)
-        self._kept = list(self._blocks()) if fits else None
+    @mappable.def_vmap
+    def rule(count: int, is_mapped: list[bool], queries: Array, reference: Array) -> tuple[Array, bool]:
+        queries = queries if is_mapped[0] else jnp.broadcast_to(queries, (count, *queries.shape))
+        if is_mapped[1] or not count:
+            in_turn = (lambda pair: mappable(*pair)) if is_mapped[1] else (lambda pair: mappable(pair[0], reference))
+            return lax.map(in_turn, (queries, reference if is_mapped[1] else None)), True
+        return mappable(queries.reshape(-1, queries.shape[2]), reference).reshape(*queries.shape[:2], -1), True
 
-    def _blocks(self) -> Iterator[tuple[Array, Array]]:
-        for turn, start in enumerate(range(0, len(self._reference), self._size)):
-            block, origin = self._reference[start : start + self._size], self.origin
-            if block.dtype != np.float32:  # its digits must not be lost before the subtraction
-                block, origin = block - origin, np.zeros(len(origin), np.float32)
-            if block.dtype != np.float32 or len(block) < self._size:
-                block = zero_padded(block, self._size)
-            yield jax.device_put((block, origin), self._devices[turn % len(self._devices)])
+    return mappable
 
-    def shortlist(self, queries: np.ndarray, count: int) -> Shortlist:
-        points, size = (queries - self.origin).astype(np.float32), _padded_size(len(queries), _QUERIES)
-        batches = [zero_padded(points[start : start + size], size) for start in range(0, len(points), size)]
-        nothing = np.full((size, count), -np.inf, np.float32), np.zeros((size, count), np.int32)
-        devices = self._devices[: -(-len(self._reference) // self._size)]
-        inputs = [jax.device_put(batches, device) for device in devices]
-        bests = [[jax.device_put(nothing, device)] * len(batches) for device in devices]
-        for turn, (block, origin) in enumerate(self._kept or self._blocks()):
-            at, start = turn % len(devices), turn * self._size
-            jax.block_until_ready(bests[at])  # so that a device holds two streamed blocks at most
-            bests[at] = [
-                add_block(best, batch, block, origin, start, len(self._reference), self.precision)
-                for best, batch in zip(bests[at], inputs[at], strict=True)
-            ]
-        found = [[np.concatenate(part)[: len(points)] for part in zip(*best, strict=True)] for best in bests]
-        best = found[0][0], found[0][1]
-        for scores, rows in found[1:]:
-            best = merged(best, (scores, rows), count)
-        return Shortlist(*best, squared_norms(points))
+
+def _neighbors(ranks: Ranks, block_size: int, queries: Array, reference: Array) -> Int[Array, "m k"]:
+    sample = reference[:: max(1, len(reference) // 256)]
+    center = jnp.where(jnp.isfinite(sample), sample, 0).mean(0)  # any central point will do
+    attempt = partial(_attempt, ranks, block_size, reference)
+
+    def of_pool(pool: Array) -> Array:
+        return _retried(attempt, pool, *_in_chunks(partial(attempt, center, None), QUERIES, pool))
+
+    return _in_chunks(of_pool, _POOLED, queries)
+
+
+def _retried(attempt: Callable[..., tuple[Array, Array]], queries: Array, rows: Array, proven: Array) -> Array:
+    """Each round takes an unproven query as the origin, with the unproven ones nearest to it.
+
+    After a round that proves under an eighth of them, the next is by differences, and proves all. So no input costs
+    more than eight products and one pass of differences.
+    """
+
+    def round_(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        rows, pending, by_differences = state
+        origin = queries[pending.argmax()]
+        nearness = -jnp.minimum(squared_norms(queries - origin), 1e38).astype(jnp.float32)
+        chosen = largest(jnp.where(pending, nearness, -jnp.inf)[None], min(_RETRIED, len(queries)))[1][0]
+        was_pending = pending[chosen]
+        found, proven = attempt(origin, jnp.where(by_differences, was_pending.sum(), 0), queries[chosen])
+        settled = was_pending & proven
+        rows = rows.at[chosen].set(jnp.where(settled[:, None], found, rows[chosen]))
+        return rows, pending.at[chosen].set(was_pending & ~settled), 8 * settled.sum() < was_pending.sum()
+
+    return lax.while_loop(lambda state: state[1].any(), round_, (rows, ~proven, jnp.zeros_like(proven[0])))[0]
+
+
+def _attempt(
+    ranks: Ranks, block_size: int, reference: Array, origin: Array, measured: Array | None, queries: Array
+) -> tuple[Int[Array, "m k"], Bool[Array, " m"]]:
+    """Neighbours, and whether they are proven. If `measured` is above 0, that many queries go by differences."""
+    points = (queries - origin).astype(jnp.float32)
+
+    def by_product(block: Array) -> Array:
+        rows = (block - origin).astype(jnp.float32)
+        return jnp.matmul(points, rows.T, precision=PRECISION) - squared_norms(rows) / 2
+
+    def by_differences(block: Array) -> Array:
+        def add_query(place: Array, scores: Array) -> Array:
+            return scores.at[place].set(-lengths(block - queries[place]).astype(jnp.float32))
+
+        return lax.fori_loop(0, measured, add_query, jnp.zeros_like(points, shape=(len(points), len(block))))
+
+    def scores(block: Array) -> Array:
+        return by_product(block) if measured is None else lax.cond(measured > 0, by_differences, by_product, block)
+
+    count = _window(max(ranks), len(reference)).stop
+    shortlist = Shortlist(*_best(scores, reference, count, block_size), squared_norms(points))
+    rows, proven = _measure(queries, reference, shortlist, ranks, block_size)
+    return rows, proven if measured is None else proven | (measured > 0)
+
+
+def _best(scores: Callable[[Array], Array], reference: Array, count: int, block_size: int) -> tuple[Array, Array]:
+    """The `count` largest scores and their rows, a block of the reference at a time."""
+    turns = -(-len(reference) // block_size)
+    size = -(-len(reference) // turns)
+
+    def of_block(turn: Any) -> tuple[Array, Array]:
+        # The last block overlaps the one before it, since padding would copy the reference.
+        start = jnp.minimum(turn * size, len(reference) - size).astype(jnp.int32)
+        own = scores(lax.dynamic_slice_in_dim(reference, start, size))
+        counts = (start + jnp.arange(size) >= turn * size) & ~jnp.isnan(own)
+        values, columns = largest(jnp.where(counts, own, -jnp.inf), count)
+        return values, jnp.where(values > -jnp.inf, start + columns, _NO_ROW)
+
+    if turns == 1:
+        return of_block(0)
+    like = jax.eval_shape(of_block, 0)[0]
+    nothing = (
+        jnp.full_like(like, x, dtype, (len(like), count)) for x, dtype in ((-np.inf, "float32"), (_NO_ROW, "int32"))
+    )
+    return lax.fori_loop(0, turns, lambda turn, best: merged(best, of_block(turn), count), tuple(nothing))
+
+
+def _window(rank: int, count: int) -> range:
+    """The places in a shortlist that are measured for a rank. Neighbours lie closer together at larger ranks."""
+    margin = 7 + rank // 8
+    return range(max(0, rank - 1 - margin), min(count, rank + margin))
+
+
+def _measure(
+    queries: Array, reference: Array, shortlist: Shortlist, ranks: Ranks, block_size: int
+) -> tuple[Int[Array, "m k"], Bool[Array, " m"]]:
+    """Orders the windows by differences. That is proof if no row before a window is farther, and none after nearer."""
+    windows = [_window(rank, len(reference)) for rank in ranks]
+    places = np.unique(np.concatenate(windows))
+    rows, own_places = shortlist.rows[:, places], np.searchsorted(places, np.array(ranks) - 1)
+    nearness, order = lax.top_k(-_distances(queries, reference, rows, block_size), int(own_places.max()) + 1)
+    squares, estimates = jnp.square(nearness[:, own_places]), shortlist.estimates()
+
+    first, last = np.array([(window[0], window[-1]) for window in windows]).T
+    error = rounding(shortlist, np.array(ranks), queries.shape[1]) + _UNDERFLOW
+    none_farther = (first == 0) | (estimates[:, first] + error <= squares * (1 + 2 * TOLERANCE))
+    none_nearer = (last == len(reference) - 1) | (estimates[:, last] - error >= squares * (1 - 2 * TOLERANCE))
+    is_zero = nearness[:, own_places] == 0
+    proven = none_farther & (none_nearer | is_zero) & jnp.isfinite(error + squares)
+    return jnp.take_along_axis(rows, order[:, own_places], 1), proven.all(1)
+
+
+def _distances(queries: Array, reference: Array, rows: Int[Array, "m k"], block_size: int) -> Float[Array, "m k"]:
+    def of_chunk(queries: Array, rows: Array) -> Array:
+        differences = jnp.where(rows[..., None] == _NO_ROW, 0, reference[rows] - queries[:, None])
+        return jnp.where(rows == _NO_ROW, jnp.inf, lengths(differences))
+
+    return _in_chunks(of_chunk, max(1, block_size // rows.shape[1]), queries, rows)
+
+
+def _in_chunks(function: Callable[..., Any], most: int, *matrices: Array) -> Any:
+    """Applies a function of rows to at most `most` at a time. The last chunk is filled up, so it compiles once."""
+    count = len(matrices[0])
+    if (chunks := -(-count // most)) == 1:
+        return function(*matrices)
+    padded = [jnp.pad(x, ((0, -count % chunks), (0, 0)), "edge").reshape(chunks, -1, x.shape[1]) for x in matrices]
+    found = lax.map(lambda chunk: function(*chunk), padded)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], found)

@@ -1,22 +1,23 @@
 """From a shortlist by rounded products to exact distances, with proof that no other row could change them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from latent_ood.kernels.arrays import Array, namespace
 from latent_ood.kernels.rows import blocks, squared_norms
 
-_TOLERANCE = 4e-5  # relative, on a distance
+TOLERANCE = 4e-5  # relative, on a distance
 
 
 class Shortlist(NamedTuple):
     """Each query's nearest rows by the product, nearest first. Points are relative to some origin."""
 
-    scores: np.ndarray  # [m, count]: q·r - |r|² / 2
-    rows: np.ndarray  # [m, count]
-    query_squares: np.ndarray  # [m]: |q|²
+    scores: Array  # [m, count]: q·r - |r|² / 2
+    rows: Array  # [m, count]
+    query_squares: Array  # [m]: |q|²
 
-    def estimates(self, place: int | slice = slice(None)) -> np.ndarray:
+    def estimates(self, place: Any = slice(None)) -> Array:
         """Of squared distances."""
         return (self.query_squares - 2 * self.scores[:, place].T).T
 
@@ -25,20 +26,20 @@ def shortlist_length(ks: tuple[int, ...], count: int) -> int:
     return min(count, max(ks) + 3 + max(ks) // 16)
 
 
-def rounding(shortlist: Shortlist, k: int, width: int) -> np.ndarray:
-    """Bounds the error of the estimate of any row that is no farther than the k-th.
+def rounding(shortlist: Shortlist, k: Any, width: int) -> Array:
+    """Bounds the error of the estimate of any row that is no farther than the k-th: [m], or [m, len(k)] for several.
 
     At distance t that is (width + 8) u (|q| + |r|)², with u = 2^-24 and |r| <= |q| + t.
     """
-    unit, squares = (width + 8) * 2.0**-24, shortlist.query_squares
-    farthest = np.sqrt(np.maximum(shortlist.estimates(k - 1) + 8 * unit * squares, 0) / (1 - 2 * unit))
-    return unit * np.square(2 * np.sqrt(squares) + farthest)
+    xp, unit, squares = namespace(shortlist.scores), (width + 8) * 2.0**-24, shortlist.query_squares
+    farthest = xp.sqrt(xp.maximum(shortlist.estimates(k - 1).T + 8 * unit * squares, 0) / (1 - 2 * unit))
+    return unit * xp.square(2 * xp.sqrt(squares) + farthest).T
 
 
 def measure(
     queries: np.ndarray, reference: np.ndarray, shortlist: Shortlist, ks: tuple[int, ...]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Distances and rows [m, len(ks)], and whether each query's are proven."""
+    """On the host: distances and rows [m, len(ks)], and whether each query's are proven."""
     estimates, width = shortlist.estimates(), queries.shape[1]
     errors = [rounding(shortlist, k, width) for k in ks]
     doubtful = np.zeros(estimates.shape, bool)
@@ -55,5 +56,5 @@ def measure(
     found = np.maximum(np.take_along_axis(squares, order, 1), 0)
 
     # A row beyond the shortlist has an estimate no lower than the last one's.
-    proven = (found == 0) | (estimates[:, -1:] - np.stack(errors, 1) >= found * (1 - 2 * _TOLERANCE))
+    proven = (found == 0) | (estimates[:, -1:] - np.stack(errors, 1) >= found * (1 - 2 * TOLERANCE))
     return np.sqrt(found), np.take_along_axis(shortlist.rows, order, 1), proven.all(1)

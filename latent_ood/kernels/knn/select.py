@@ -11,13 +11,13 @@ def largest(scores: Any, count: int) -> tuple[Any, Any]:
     The largest `count` lie in the `count` tiles with the largest maxima, so no whole row is ever sorted.
     """
     xp, (rows, columns) = scores.__array_namespace__(), scores.shape
-    depth = int((columns / count) ** 0.5)
-    if depth < 4 or (xp is np and count <= 4):
+    depth = round((columns / count) ** 0.5)
+    if depth < 2 or (xp is np and (count <= 4 or columns < 16 * count)):  # NumPy's own selection is then quicker
         return _top(scores, min(count, columns))
     tiles = columns // depth
     _, best = _top(scores[:, : tiles * depth].reshape(rows, depth, tiles).max(1), count)
-    within = (best[:, None, :] + tiles * xp.arange(depth)[:, None]).reshape(rows, -1)
-    beyond = xp.broadcast_to(xp.arange(tiles * depth, columns), (rows, columns - tiles * depth))
+    within = (best[:, None, :] + tiles * xp.arange(depth, dtype=best.dtype)[:, None]).reshape(rows, depth * count)
+    beyond = xp.broadcast_to(xp.arange(tiles * depth, columns, dtype=best.dtype), (rows, columns - tiles * depth))
     candidates = xp.concat([within, beyond], axis=1)
     values, places = _top(_pick(scores, candidates), count)
     return values, _pick(candidates, places)

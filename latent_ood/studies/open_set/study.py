@@ -11,14 +11,21 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from latent_ood.detectors import find_method
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
 from latent_ood.files import write_arrays, write_json
 from latent_ood.models.pretrained import Pretrained, load_pretrained
 from latent_ood.report.open_set import write_report
 from latent_ood.studies import estimates
-from latent_ood.studies.embeddings import Images, diverged, embed_sets, rehearse, require_any
+from latent_ood.studies.embeddings import (
+    Images,
+    diverged,
+    embed_sets,
+    fitted_scores,
+    for_scoring,
+    rehearse,
+    require_any,
+)
 from latent_ood.studies.open_set import analysis
 from latent_ood.studies.open_set.methods import LOSSES, methods_of, networks
 from latent_ood.studies.open_set.sets import FrozenViews, OpenSetData, load_data
@@ -158,10 +165,9 @@ def _score(
         if diverged(parts.values(), f"Seed {seed} of the {network} network", notes):
             continue
         parts["train"] = replace(parts["train"], labels=data.labels("train")) if fits else parts["test"][:0]
+        placed = [for_scoring(parts[part]) for part in ("train", "test", "unknown")]
         for name, method in users.items():
-            detector = find_method(method.detector)
-            state = detector.fit(parts["train"], **method.options)
-            known, unknown = (detector.score(state, parts[part]) for part in ("test", "unknown"))
+            known, unknown = fitted_scores(method.detector, method.options, *placed)
             outcomes[name][seed] = analysis.Outcome(known, unknown, parts["test"].logits.argmax(1))
         if not mapped:
             mapped, latent_map = f"seed {seed} of the {network} network", analysis.latent_map(parts)

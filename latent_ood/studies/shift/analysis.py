@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from ml_collections import ConfigDict
 
-from latent_ood.detectors import find_method, parse_method
+from latent_ood.detectors import parse_method
 from latent_ood.detectors.thresholds import algorithm1_threshold, conformal_threshold, cross_fitted_thresholds
 from latent_ood.embedding import Embedding, combine
 from latent_ood.errors import InputError
@@ -14,6 +14,7 @@ from latent_ood.kernels.divergence import henze_penrose
 from latent_ood.kernels.knn import kth_neighbor_distance
 from latent_ood.kernels.rows import unit_rows
 from latent_ood.metrics import auroc, mean_class_accuracy, risk_by_coverage
+from latent_ood.studies.embeddings import fitted_scores, for_scoring
 from latent_ood.studies.results import Row
 from latent_ood.studies.shift.sets import ImageSet, ShiftData
 
@@ -47,20 +48,22 @@ def accuracy_rows(seed: int, images: ImageSet, embedding: Embedding) -> list[Row
 
 def all_scores(data: ShiftData, embeddings: Mapping[str, Embedding], analysis: ConfigDict) -> Scores:
     """The paper's kNN at each k, with the reference's rows left out in turn; then the other detectors."""
-    reference = replace(embeddings[data.reference.name], labels=data.reference.labels)
+    reference = for_scoring(replace(embeddings[data.reference.name], labels=data.reference.labels))
     parts = {each.name: embeddings[each.name] for each in data.analysed if each is not data.reference}
-    queries, ends = combine(list(parts.values()), np.concatenate), np.cumsum([len(part) for part in parts.values()])
+    queries = for_scoring(combine(list(parts.values()), np.concatenate))
+    ends = np.cumsum([len(part) for part in parts.values()])
 
     def by_set(scores: np.ndarray) -> dict[str, np.ndarray]:
         return dict(zip(parts, np.split(scores, ends[:-1]), strict=True))
 
     latents, scores = unit_rows(reference.features), Scores()
-    own, others = (kth_neighbor_distance(rows, latents, analysis.k) for rows in (None, unit_rows(queries.features)))
+    own, others = (
+        np.asarray(kth_neighbor_distance(x, latents, analysis.k)) for x in (None, unit_rows(queries.features))
+    )
     for column, k in enumerate(analysis.k):
         scores["knn", k] = by_set(others[:, column]) | {data.reference.name: own[:, column]}
     for text in (text for text in analysis.detectors if text != "knn"):
-        name, options = parse_method(text)
-        scores[text, None] = by_set(find_method(name).score(find_method(name).fit(reference, **options), queries))
+        scores[text, None] = by_set(*fitted_scores(*parse_method(text), reference, queries))
     return scores
 
 

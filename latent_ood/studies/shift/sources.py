@@ -12,6 +12,7 @@ from latent_ood.data.downloads import MSTAR_PLACE, download_command
 from latent_ood.data.labelled import LabelledImages
 from latent_ood.data.listing import image_files
 from latent_ood.data.photos import class_key
+from latent_ood.data.sar import vehicle_labels
 from latent_ood.errors import InputError
 
 _MSTAR_VEHICLES = ("2s1", "bmp2", "brdm2", "btr60", "btr70", "d7", "t62", "t72", "zil131", "zsu23")
@@ -58,11 +59,24 @@ def optional_coil(config: ConfigDict, notes: list[str]) -> np.ndarray | None:
 
 
 def optional_mstar30(config: ConfigDict, classes: tuple[str, ...], notes: list[str]) -> LabelledImages | None:
-    folder = _optional_folder(config, "mstar30", "mstar30", mstar.has_phoenix_files)
+    folder = _optional_folder(config, "mstar30", "mstar30", lambda x: image_files(x) or mstar.has_phoenix_files(x))
     if folder is None:
-        notes.append(f"MSTAR at 30° is left out. Get its raw files from {MSTAR_PLACE}, {_hint('mstar30')}")
+        notes.append(f"MSTAR at 30° is left out. Get its chips from {MSTAR_PLACE}, {_hint('mstar30')}")
         return None
-    return mstar.load_phoenix(folder, config.data.size, classes, elevation=(29.5, 30.5), azimuth=(10, 80))
+    if mstar.has_phoenix_files(folder):  # they know their angles, so they come before any images made from them
+        return mstar.load_phoenix(folder, config.data.size, classes, elevation=(29.5, 30.5), azimuth=(10, 80))
+    chips = mstar.load_image_folders(folder, config.data.size)
+    known = vehicle_labels(chips.names, classes) >= 0
+    if not known.any():
+        raise InputError(f"optional.mstar30: {folder} has no class folder named for one of {', '.join(classes)}")
+    others = f" Training lacks {', '.join(np.unique(chips.names[~known]))}, whose chips are left out." * (
+        not known.all()
+    )
+    notes.append(
+        "MSTAR at 30° was read from images, which carry no angles: all azimuths are used, where the paper takes 10° to "
+        f"80°.{others}"
+    )
+    return chips[known]
 
 
 def optional_measured_sample(config: ConfigDict, notes: list[str]) -> LabelledImages | None:
@@ -88,7 +102,7 @@ def _hint(key: str) -> str:
     return f"and give the folder as `--config.optional.{key}`."
 
 
-def _optional_folder(config: ConfigDict, key: str, prefix: str, fits: Callable[[Path], bool]) -> Path | None:
+def _optional_folder(config: ConfigDict, key: str, prefix: str, fits: Callable[[Path], object]) -> Path | None:
     """`optional.KEY` is a path, "none", or "auto": a folder beside `data.root` with that prefix that `fits`."""
     setting = config.optional[key]
     if setting in ("none", "") or (setting == "auto" and not config.data.root):

@@ -1,0 +1,98 @@
+"""The one choice between the host and JAX's devices, and what a library must see to before it uses them.
+
+Traced values and arrays on an accelerator are computed on by JAX, where they are. All else is computed by NumPy, which
+is faster on a CPU and compiles nothing. `LATENT_OOD_SCORING=device` makes the CPU count as an accelerator.
+"""
+
+import os
+import sys
+from importlib.util import find_spec
+from typing import Any, TypeVar
+
+import wrapt
+
+from latent_ood.errors import InputError
+
+Class = TypeVar("Class", bound=type)
+
+_forked_from_jax = False
+
+
+def is_jax(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
+
+
+def is_traced(value: Any) -> bool:
+    return is_jax(value) and isinstance(value, sys.modules["jax"].core.Tracer)
+
+
+def is_on_device(value: Any) -> bool:
+    """Whether JAX computes on it. A JAX array in the host's memory is NumPy's, which reads it without a copy."""
+    return is_jax(value) and (is_traced(value) or any(map(_is_accelerator, value.devices())))
+
+
+def jax_arrays(tree: Any) -> list[Any]:
+    return list(filter(is_jax, sys.modules["jax"].tree.leaves(tree))) if "jax" in sys.modules else []
+
+
+def accelerators() -> list[Any]:
+    if not (_is_forced() or find_spec("jax_plugins") or find_spec("libtpu")):  # there is none, so spare the import
+        return []
+    return [device for device in use_jax().local_devices() if _is_accelerator(device)]
+
+
+def _is_accelerator(device: Any) -> bool:
+    return device.platform != "cpu" or _is_forced()
+
+
+def _is_forced() -> bool:
+    if (setting := os.environ.get("LATENT_OOD_SCORING") or "auto") not in ("auto", "device"):
+        raise InputError(f"LATENT_OOD_SCORING must be auto or device, not {setting!r}")
+    return setting == "device"
+
+
+def placed_like(result: Any, given: Any, by_rows: bool = True) -> Any:
+    """On the devices of `given`, if that is JAX's; with `by_rows`, split among them as its rows are."""
+    if not is_jax(given) or is_traced(given) or is_traced(result):
+        return result
+    jax, place = use_jax(), given.sharding
+    if isinstance(place, jax.NamedSharding):
+        place = jax.NamedSharding(place.mesh, jax.P(*place.spec[: by_rows and given.ndim > 1]))
+    if given.committed or (is_jax(result) and result.committed):
+        return jax.device_put(result, place)
+    with jax.default_device(*place.device_set):  # JAX may move an array that nobody placed, and this one too
+        return jax.device_put(result)
+
+
+def use_jax() -> Any:
+    """The module, ready to compute. Call it before a first computation that the caller may not know of."""
+    if _forked_from_jax:
+        raise InputError(
+            "this process was forked after JAX had started, and JAX would hang in it; "
+            'start processes with multiprocessing.get_context("spawn")'
+        )
+    share_accelerators()
+    import jax
+
+    return jax
+
+
+def share_accelerators() -> None:
+    """Has JAX take memory as it needs it. Otherwise it takes 75% of a card at once, even beside a PyTorch model."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytree(kind: Class) -> Class:
+    """Registers a class by its `tree_flatten` and `tree_unflatten`, as soon as anyone imports JAX."""
+    wrapt.register_post_import_hook(lambda jax: jax.tree_util.register_pytree_node_class(kind), "jax")
+    return kind
+
+
+def _note_fork() -> None:
+    global _forked_from_jax
+    # JAX's own test takes a lock, which a thread of the parent may have held.
+    _forked_from_jax = bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)

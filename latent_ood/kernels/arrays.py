@@ -1,0 +1,74 @@
+"""The few operations that NumPy and JAX spell differently, so that all else is written once for both.
+
+In both, the dtype `float` is the widest at hand: float64 in NumPy, and in JAX float32 unless its 64-bit mode is on.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from latent_ood.devices import is_jax, use_jax
+
+Array: TypeAlias = Any  # NumPy's or JAX's; naming the second would import JAX
+Value = TypeVar("Value")
+
+
+def namespace(*arrays: Array) -> Any:
+    """`jax.numpy` if any of them is JAX's, and otherwise `numpy`."""
+    return use_jax().numpy if any(map(is_jax, arrays)) else np
+
+
+def full_precision(*arrays: Array) -> AbstractContextManager[Any]:
+    """For products in true float32. A GPU's default, TF32, is a thousand times coarser."""
+    return use_jax().default_matmul_precision("highest") if any(map(is_jax, arrays)) else nullcontext()
+
+
+def updated(array: Array, index: Any, values: Any) -> Array:
+    """With `values` at `index`. NumPy's is changed in place, so it must be the caller's own."""
+    if is_jax(array):
+        return array.at[index].set(values)
+    array[index] = values
+    return array
+
+
+def repeated_while(condition: Callable[[Value], Array], step: Callable[[Value], Value], value: Value) -> Value:
+    if is_jax(condition(value)):
+        return use_jax().lax.while_loop(condition, step, value)
+    while condition(value):
+        value = step(value)
+    return value
+
+
+def root(values: Array, exponent: Any = 0.5) -> Array:
+    """A power of values that are not negative. Its slope at 0 is 0, not infinity."""
+    if not is_jax(values):
+        return values**exponent
+    xp = namespace(values)
+    return xp.where(values == 0, 0, xp.where(values == 0, 1, values) ** exponent)
+
+
+def resolution(array: Array) -> float:
+    """Below this share of the largest, the result of a few sums and products may be rounding alone."""
+    return max(1e-12, 64 * float(np.finfo(array.dtype).eps))
+
+
+def cholesky_inverse(matrix: Array) -> Array:
+    """The W for which W W' is the inverse. It holds NaN if the matrix is not positive definite."""
+    if is_jax(matrix):
+        from jax.scipy.linalg import cholesky, solve_triangular
+
+        return solve_triangular(cholesky(matrix), namespace(matrix).eye(len(matrix), dtype=matrix.dtype))
+    try:
+        return _inverse(np.linalg.cholesky(matrix).T)
+    except np.linalg.LinAlgError:
+        return np.full_like(matrix, np.nan)
+
+
+def _inverse(upper: np.ndarray) -> np.ndarray:
+    """Of a triangular matrix, by halves. NumPy's takes eight times the work, and SciPy's brings a second BLAS."""
+    if (half := len(upper) // 2) < 32:
+        return np.linalg.inv(upper)
+    first, second = _inverse(upper[:half, :half]), _inverse(upper[half:, half:])
+    return np.block([[first, -first @ upper[:half, half:] @ second], [np.zeros((len(second), half)), second]])
