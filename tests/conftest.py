@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,14 @@ jax.config.update("jax_num_cpu_devices", 3)
 no_warnings = pytest.mark.filterwarnings(
     "error", "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
 )
+
+
+def lowered_for_cuda(function, *arguments):
+    """The program's text, once it is seen to call nothing on the host and to keep every product in full float32."""
+    text = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    assert not re.search(r"callback|infeed|outfeed|stablehlo\.(send|recv)|custom_call", text)
+    assert all("HIGHEST" in line for line in re.findall(r"stablehlo\.(?:dot|convolution).*", text))
+    return text
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import tracemalloc
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -18,6 +19,15 @@ VARIANTS = ["mahalanobis:normalize", "mahalanobis:relative", "knn:k=3", "gen:top
 every_detector = pytest.mark.parametrize("text", [*METHODS, *VARIANTS])
 
 
+@pytest.fixture(params=["host", "device"])
+def placed(request, monkeypatch):
+    """Puts a record or an array where it is fitted and scored: by NumPy, or in float32 by JAX as on a GPU."""
+    if request.param == "host":
+        return lambda rows: rows
+    monkeypatch.setenv("LATENT_OOD_SCORING", "device")
+    return jax.device_put
+
+
 def fitted(text, reference, **arguments):
     method, options = parse_method(text)
     return lo.fit_detector(method, reference, **options, **arguments)
@@ -25,10 +35,10 @@ def fitted(text, reference, **arguments):
 
 @every_detector
 @pytest.mark.parametrize("count", [17, 200])
-def test_matches_its_float64_definition(text, count):
+def test_matches_its_float64_definition(text, count, placed):
     method, options = parse_method(text)
     expected = getattr(references, method)(draw(count, 1, dtype=float), draw(99, 3, dtype=float), **options)
-    found = fitted(text, draw(count, 1), calibration=draw(99, 2)).score(draw(99, 3))
+    found = fitted(text, placed(draw(count, 1)), calibration=placed(draw(99, 2))).score(placed(draw(99, 3)))
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=5e-5 * np.abs(expected).max())
 
 
@@ -87,21 +97,46 @@ def test_saves_and_loads_without_pickle(text, tmp_path):
 
 @pytest.mark.parametrize("text", ["mahalanobis", "mahalanobis:relative", "knn", "subspace"])
 @pytest.mark.parametrize("factor", [1e-6, 1e6])
-def test_the_features_scale_does_not_matter_even_with_few_rows(text, factor):
+def test_the_features_scale_does_not_matter_even_with_few_rows(text, factor, placed):
     def scores(factor):
-        reference, held_out, new = (draw(count, seed) for seed, count in enumerate((20, 99, 50)))
+        reference, held_out, new = (draw(count, seed) for seed, count in enumerate((17, 99, 99)))
         detector = fitted(
-            text, factor * reference.features, labels=reference.labels, calibration=factor * held_out.features
+            text, placed(factor * reference.features), labels=reference.labels, calibration=factor * held_out.features
         )
-        return [detector.score(factor * x.features) for x in (new, draw(50, 4, known=False))]
+        return [detector.score(factor * x.features) for x in (new, draw(99, 4, known=False))]
 
     np.testing.assert_allclose(scores(factor), scores(1), rtol=2e-3, atol=1e-3)
     assert lo.ood_metrics(*scores(factor))["auroc"] > 0.9
 
 
+@pytest.mark.parametrize("method", ["vim", "fdbd", "react", "scale", "nnguide", "layered_knn"])
+@pytest.mark.parametrize("factor", [1e-6, 1e6])
+def test_nor_does_it_under_a_head_that_undoes_it(method, factor, placed):
+    def scores(factor):
+        records = (draw(count, seed) for seed, count in enumerate((17, 99, 99)))
+        head = HEAD[0] / factor, HEAD[1]
+        reference, held_out, new = (placed(replace(x, features=factor * x.features, head=head)) for x in records)
+        return lo.fit_detector(method, reference, calibration=held_out).score(new)
+
+    np.testing.assert_allclose(scores(factor), scores(1), rtol=2e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("text", ["mahalanobis:relative", "vim"])
+def test_a_row_that_overflows_the_covariance_is_named(text, placed):
+    reference = draw(200, 1)
+    reference.features[77] = 1e30
+    with pytest.raises(ValueError, match="row 77 is too large beside"):
+        fitted(text, placed(replace(reference, logits=None)), calibration=draw(99, 2))
+
+
+def test_a_shrinkage_below_rounding_is_raised_until_there_is_an_inverse(placed):
+    detector = lo.fit_detector("mahalanobis", placed(draw(17, 1)), calibration=draw(99, 2), shrinkage=1e-30)
+    assert detector.is_outlier(draw(99, 3)).mean() < 0.1 < 0.5 < detector.is_outlier(draw(99, 4, known=False)).mean()
+
+
 @pytest.mark.parametrize("method", ["msp", "gen", "energy"])
-def test_a_very_confident_network_gives_no_ties(method):
-    logits = 20 * draw(500, 1).logits
+def test_a_very_confident_network_gives_no_ties(method, placed):
+    logits = placed(20 * draw(500, 1).logits)
     assert len(np.unique(lo.fit_detector(method, logits=logits).score(logits=logits))) > 495
 
 

@@ -1,6 +1,9 @@
 import re
+import shutil
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -27,6 +30,23 @@ def test_the_api_examples_run(tmp_path, monkeypatch):
     namespace = run_python("docs/api.md")
     assert namespace["detector"].is_outlier(namespace["queries"]).mean() < 0.1
     assert run_python("docs/accuracy.md")["estimate"].low < 1
+
+
+def test_the_jax_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.unpack_archive(ROOT / "tests/stored/workdir_2_shift.zip", "runs/demo")
+    names = run_python("docs/jax.md")
+    expected = names["detector"].decide(record := names["model"].embed(names["images"]))
+    np.testing.assert_array_equal(names["classes"], record.logits.argmax(1))
+    np.testing.assert_allclose(names["p_values"], expected.p_value, rtol=1e-6)
+    assert names["loss"](names["moved"]) < names["loss"](names["start"])
+    assert names["each_seeds"].shape == (3, 8) and Path("screen.jax").stat().st_size > 0
+
+
+def test_no_extra_installs_a_second_cudnn():
+    project = tomllib.loads(text("pyproject.toml"))["project"]
+    wanted = " ".join([*project["dependencies"], *map(" ".join, project["optional-dependencies"].values())])
+    assert "jax[cuda]" in wanted and not re.search("torch|timm|and-cuda", wanted)
 
 
 def test_the_readmes_python_and_commands_give_the_same_decisions(tmp_path, monkeypatch, environment):

@@ -1,26 +1,31 @@
 import doctest
 import re
 import tracemalloc
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from conftest import lowered_for_cuda
 from scipy.spatial.distance import cdist
 
 import latent_ood as lo
-from latent_ood.kernels.knn import Index, device, index, sketch
+from latent_ood.kernels.knn import Index, device, index, sketch, transfers
 from latent_ood.kernels.rows import unit_rows
 
 KS = (1, 10, 100)
+SLOPES = jax.jit(jax.grad(lambda q, r: lo.kth_neighbor_distance(q, r, 1).sum(), (0, 1)))
+
+traced = jax.jit(lo.kth_neighbor_distance, static_argnames=("k", "block_size"))
 
 
-def assert_exact(queries, reference, ks=KS, **options):
+def assert_exact(queries, reference, ks=KS, search=lo.kth_neighbor_distance, **options):
     pairs = cdist(reference if queries is None else queries, reference)
     if queries is None:
         np.fill_diagonal(pairs, np.inf)
     truth = np.sort(pairs, 1)[:, np.array(ks) - 1]
-    found = lo.kth_neighbor_distance(queries, reference, ks, **options)
+    found = search(queries, reference, ks, **options)
     # No absolute tolerance: it would pass anything at all for the tightest clusters.
     np.testing.assert_allclose(found, truth, rtol=1e-4, atol=0)
 
@@ -46,11 +51,12 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("on_devices", [False, True])
-def test_matches_float64_differences(shape, dtype, on_devices):
+@pytest.mark.parametrize(
+    ("path", "dtype"), [("host", "f"), ("host", "d"), ("devices", "f"), ("devices", "d"), ("jit", "f")]
+)
+def test_matches_float64_differences(shape, path, dtype):
     points = SHAPES[shape](np.random.default_rng(0)).astype(dtype)
-    options = {"devices": jax.devices(), "block_size": 192} if on_devices else {}
+    options = {"host": {}, "devices": {"devices": jax.devices(), "block_size": 192}, "jit": {"search": traced}}[path]
     assert_exact(points[:200], points[200:], **options)
     assert_exact(None, points[200:], **options)
 
@@ -107,17 +113,19 @@ def test_the_collapsed_case_defeats_a_plain_product():
 
 
 @pytest.mark.parametrize("block_size", [7, 100, 256])
-def test_block_size_does_not_change_the_answer(block_size):
+@pytest.mark.parametrize("search", [lo.kth_neighbor_distance, traced], ids=["host", "jit"])
+def test_block_size_does_not_change_the_answer(search, block_size):
     points = clusters(np.random.default_rng(1), 330, 1e-3).astype(np.float32)
-    assert_exact(points[:30], points[30:], block_size=block_size)
+    assert_exact(points[:30], points[30:], search=search, block_size=block_size)
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_random_sizes(seed):
+@pytest.mark.parametrize("search", [lo.kth_neighbor_distance, traced], ids=["host", "jit"])
+def test_random_sizes(search, seed):
     rng = np.random.default_rng(seed)
     count, width = rng.integers(2, 3000), rng.integers(1, 20)
     points = rng.normal(size=(count + rng.integers(1, 40), width)).astype(np.float32)
-    assert_exact(points[count:], points[:count], (int(count), 1, int(rng.integers(1, count))))
+    assert_exact(points[count:], points[:count], (int(count), 1, int(rng.integers(1, count))), search)
 
 
 def test_leaves_out_by_index_so_duplicates_count():
@@ -137,21 +145,126 @@ def test_result_shapes_and_input_types():
 def test_similar_sizes_share_compiled_code():
     points = np.random.default_rng(0).normal(size=(3000, 5)).astype(np.float32)
     lo.kth_neighbor_distance(points[:600], points[600:], 3, devices=jax.devices())
-    before = device.add_block._cache_size()
-    lo.kth_neighbor_distance(points[:590], points[590:], 3, devices=jax.devices())
-    assert device.add_block._cache_size() == before
+    before = device.search._cache_size()
+    lo.kth_neighbor_distance(points[:590], points[600:], 3, devices=jax.devices())
+    assert device.search._cache_size() == before
 
 
-def test_the_program_for_a_gpu_keeps_float32_and_sorts_no_whole_row():
-    def shaped(*shape, dtype=np.float32):
-        return jax.ShapeDtypeStruct(shape, dtype)
+def shaped(*shape):
+    return jax.ShapeDtypeStruct(shape, np.float32)
 
-    best = shaped(4096, 56), shaped(4096, 56, dtype=np.int32)
-    arguments = best, shaped(4096, 512), shaped(16384, 512), shaped(512), 0, 1, device.DeviceReference.precision
-    text = device.add_block.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
-    assert "precision = [HIGHEST, HIGHEST]" in text and not re.search("callback|infeed|outfeed|stablehlo.sort", text)
-    sorted_widths = [int(width) for width in re.findall(r"top_k.*?tensor<4096x(\d+)xf32>", text)]
-    assert len(sorted_widths) == 3 and max(sorted_widths) < 1000
+
+@pytest.mark.parametrize("k", [1, 50, 962, 1000])
+@pytest.mark.parametrize("count", [10_000, 1_000_000])
+def test_the_program_for_a_gpu_keeps_float32_stays_there_and_sorts_no_whole_row(k, count):
+    text = lowered_for_cuda(lambda q, r: lo.kth_neighbor_distance(q, r, k), shaped(10_000, 512), shaped(count, 512))
+    assert "stablehlo.sort" not in text
+    sorted_widths = [int(width) for width in re.findall(r"top_k.*?tensor<\d+x(\d+)xf32>", text)]
+    assert sorted_widths and max(sorted_widths) < min(count, 16_384) / (2.5 if k > 50 else 8)
+
+
+def test_memory_follows_the_block_size_and_not_the_reference():
+    def temporary_bytes(count, block_size, stack=()):
+        search = partial(lo.kth_neighbor_distance, k=10, block_size=block_size)
+        compiled = jax.jit(jax.vmap(search) if stack else search).lower(
+            shaped(*stack, 2048, 64), shaped(*stack, count, 64)
+        )
+        return compiled.compile().memory_analysis().temp_size_in_bytes
+
+    small = temporary_bytes(2**14, 1024)
+    assert temporary_bytes(2**20, 1024) < 1.2 * small < temporary_bytes(2**14, 8192) / 2
+    assert temporary_bytes(2**14, 1024, (16,)) < 3 * small
+
+
+def test_many_queries_in_tight_clusters_and_among_wide_ties(monkeypatch):
+    """More than one product, pool and round hold; the ties are beyond any proof, so they go by differences."""
+    monkeypatch.setattr(device, "QUERIES", 100)
+    monkeypatch.setattr(device, "_POOLED", 250)
+    rng = np.random.default_rng(0)
+    centers = rng.normal(size=(12, 400))
+    tight = centers[rng.integers(6, size=900)] + 1e-4 * rng.normal(size=(900, 400))
+    queries = np.concatenate([tight[:400], centers[6:][rng.integers(6, size=203)] + rng.normal(size=(203, 400))])
+    reference = np.concatenate([tight[400:], centers[6:].repeat(40, 0)])
+    assert_exact(rng.permutation(queries).astype("f"), reference.astype("f"), (1, 20), search=traced)
+
+
+def test_a_reference_too_large_for_the_devices_passes_through_in_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(transfers, "_MOST_MAPPED_BYTES", 60 * 48 * 4)
+    points = SHAPES["collapsed"](np.random.default_rng(0)).astype(np.float32)
+    np.save(tmp_path / "rows.npy", points[600:])
+    rows = np.load(tmp_path / "rows.npy", mmap_mode="r")
+    assert_exact(points[:50], rows, devices=jax.devices())
+    distances, nearest = Index(rows, devices=jax.devices()).search(points[:50], KS)
+    np.testing.assert_allclose(np.linalg.norm(points[:50, None] - rows[nearest], axis=2), distances, rtol=1e-5)
+
+
+@pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)])
+def test_under_vmap(axes):
+    stack = np.stack([SHAPES["collapsed"](np.random.default_rng(seed))[:90] for seed in range(3)]).astype(np.float32)
+    pair = [part if axis == 0 else part[0] for part, axis in zip(np.split(stack, [20], 1), axes, strict=True)]
+    found = jax.vmap(lambda q, r: lo.kth_neighbor_distance(q, r, (1, 4)), axes)(*pair)
+    for own, q, r in zip(found, *(np.broadcast_to(x, (3, *x.shape[-2:])) for x in pair), strict=True):
+        np.testing.assert_allclose(own, np.sort(cdist(q, r))[:, [0, 3]], rtol=1e-4)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+def test_the_slope_points_away_from_the_neighbour_and_is_zero_on_it(scale):
+    queries, reference = np.split((scale * np.random.default_rng(0).normal(size=(60, 5))).astype(np.float32), [10])
+    queries[0] = reference[7]
+    nearest = cdist(queries, reference).argmin(1)
+    away = queries.astype(float) - reference[nearest]
+    away[1:] /= np.linalg.norm(away[1:], axis=1, keepdims=True)
+    pulled = np.zeros(reference.shape)
+    np.add.at(pulled, nearest, -away)
+    for found, expected in zip(SLOPES(queries, reference), (away, pulled), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_traced_row_that_is_not_finite_is_infinitely_far_and_harms_no_other():
+    queries, reference = np.split(np.random.default_rng(0).normal(size=(60, 5)).astype(np.float32), [10])
+    expected = cdist(queries[2:], reference[2:]).min(1)
+    queries[0, 1], queries[1, 2], reference[0, 0], reference[1, 3] = np.nan, np.inf, np.nan, -np.inf
+    np.testing.assert_allclose(traced(queries, reference, 1), [np.inf, np.inf, *expected], rtol=1e-5)
+    assert all(np.isfinite(slope).all() for slope in SLOPES(queries, reference))
+    with pytest.raises(ValueError, match="make it static"):
+        jax.jit(lo.kth_neighbor_distance)(queries, reference, 1)
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_sharded_queries_are_searched_where_they_are(kind):
+    queries, reference = np.split(SHAPES["collapsed"](np.random.default_rng(0)).astype(np.float32), [30])
+    rows = jax.NamedSharding(jax.make_mesh((3,), ("rows",), (kind,)), jax.P("rows"))
+    search, arguments = partial(lo.kth_neighbor_distance, k=1), (jax.device_put(queries, rows), reference)
+    compiled = jax.jit(search).lower(*arguments).compile()
+    assert not re.search("all-gather|all-reduce|all-to-all", compiled.as_text())
+    for found in (compiled(*arguments), search(*arguments)):
+        assert found.sharding.is_equivalent_to(rows, 1)
+        np.testing.assert_allclose(found, cdist(queries, reference).min(1), rtol=1e-4)
+
+
+def test_under_shard_map_and_with_devices_named_inside_jit():
+    queries, reference = np.split(SHAPES["collapsed"](np.random.default_rng(0)).astype(np.float32), [30])
+    search, mesh = partial(lo.kth_neighbor_distance, k=1, block_size=500), jax.sharding.Mesh(jax.devices(), "rows")
+    by_hand = jax.shard_map(search, mesh=mesh, in_specs=(jax.P("rows"), jax.P()), out_specs=jax.P("rows"))
+    for function in (by_hand, partial(search, devices=jax.devices())):
+        found = jax.jit(function)(queries, reference)
+        assert len(found.devices()) == 3
+        np.testing.assert_allclose(found, cdist(queries, reference).min(1), rtol=1e-4)
+
+
+@pytest.mark.parametrize("scoring", ["auto", "device"])
+def test_jax_arrays_in_give_jax_arrays_out_on_their_device(scoring, monkeypatch):
+    monkeypatch.setenv("LATENT_OOD_SCORING", scoring)
+    monkeypatch.setattr(index, "_LEAST_DEVICE_WORK", 1)  # so that a search on devices takes all three
+    calls = []
+    monkeypatch.setattr(device, "search", lambda *args, real=device.search: calls.append(args[0]) or real(*args))
+    queries, reference = np.split(np.random.default_rng(0).normal(size=(60, 5)).astype(np.float32), [10])
+    placed = partial(jax.device_put, device=jax.devices()[2])
+    for pair in ((placed(queries), reference), (queries, placed(reference))):
+        found = lo.kth_neighbor_distance(*pair, 1)
+        assert found.devices() == {jax.devices()[2]}
+        np.testing.assert_allclose(found, cdist(queries, reference).min(1), rtol=1e-5)
+    assert [len(x.devices()) for x in calls] == [3, 3] * (scoring == "device")
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from sklearn import metrics
@@ -29,6 +30,17 @@ def test_match_scikit_learn_with_and_without_ties(seed):
     np.testing.assert_allclose(
         roc_curve(known, unknown), metrics.roc_curve(is_ood, scores, drop_intermediate=False)[:2]
     )
+
+
+def test_under_jit_and_vmap():
+    known, unknown = np.random.default_rng(0).normal([[[0]], [[1]]], size=(2, 4, 300)).round(1).astype(np.float32)
+    unknown[3, 7] = np.nan
+    found = jax.jit(jax.vmap(lo.ood_metrics))(known, unknown)
+    for row in range(3):
+        assert {name: x[row] for name, x in found.items()} == pytest.approx(lo.ood_metrics(known[row], unknown[row]))
+    assert all(np.isnan(x[3]) for x in found.values())
+    with pytest.raises(ValueError, match="outside jit"):
+        jax.jit(lambda x: lo.ood_metrics(x, x, resamples=5))(known[0])
 
 
 def test_only_ranks_matter():

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from serving import assert_traceable
 from sklearn.metrics import roc_auc_score
 from trees import flags, write_scenes
 from weights import write_weights
@@ -189,6 +190,20 @@ def test_best_is_the_public_detector_on_the_public_model(finished, scenes):
     found = detector.score(model.embed(scenes / "Images/river"))
     np.testing.assert_allclose(found, np.load(finished / "scores.npz")["best/unknown"][1], rtol=1e-3)
     assert detector.is_outlier(model.embed(scenes / "Images/river")).mean() > 0.8
+
+
+def test_scoring_on_the_devices_gives_the_hosts_scores(finished, tmp_path, command):
+    command("evaluate", f"--workdir={finished}", f"--out={tmp_path}", LATENT_OOD_SCORING="device")
+    found, expected = (np.load(folder / "scores.npz") for folder in (tmp_path, finished))
+    for name in (name for name in expected if name.endswith("known")):
+        np.testing.assert_allclose(found[name], expected[name], rtol=2e-3, atol=2e-3 * np.ptp(expected[name]))
+    assert not np.array_equal(found["best/known"], expected["best/known"])
+
+
+@pytest.mark.parametrize("network", ["subspace", "enn"])
+def test_images_to_scores_is_one_program_through_frozen_stages_and_views(finished, network):
+    images = np.random.default_rng(0).integers(256, size=(12, 40, 36, 3), dtype=np.uint8)
+    assert_traceable(lo.load_model(finished, network=network), images, ["layered_knn"])
 
 
 def test_evaluate_reuses_the_frozen_stages(finished, tmp_path, command, refusal):

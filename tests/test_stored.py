@@ -2,6 +2,7 @@
 
 import shutil
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -49,3 +50,4 @@ def test_detectors_give_the_same_decisions(tmp_path, version):
     for folder in folders:
         detector, expected = lo.load_detector(folder), EXPECTED[f"detectors_{version}_{folder.name}"]
         np.testing.assert_allclose([*detector.score(record), detector.threshold], expected, rtol=5e-3, atol=1e-4)
+        np.testing.assert_allclose(jax.jit(lo.Detector.score)(detector, record), expected[:-1], rtol=5e-3, atol=1e-4)

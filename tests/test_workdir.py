@@ -8,9 +8,13 @@ import pandas as pd
 import pytest
 from trees import TINY, flags, write_image, write_mstar, write_phoenix
 
+from latent_ood.kernels.knn import device
 from latent_ood.settings import load_config
+from latent_ood.studies.run import evaluate
 from latent_ood.studies.schema import finalize
+from latent_ood.studies.shift.sources import optional_mstar30
 from latent_ood.studies.shift.study import load_data
+from latent_ood.workdir import Workdir
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +54,41 @@ def test_raw_chips_can_stand_in_for_image_folders(tmp_path, overrides):
         write_phoenix(tmp_path / f"raw/HB{index}.0", chip, vehicle, 6.0 * index, depression)
     data = load_data(finalize(load_config("mstar"), overrides | {"data.root": str(tmp_path / "raw")}))
     assert (data.classes, len(data.train.ids)) == (("d7", "t72"), 24)
+
+
+def test_chips_at_30_degrees_are_found_as_images_and_lose_their_gain(tmp_path, overrides):
+    def steep(**own):
+        data = load_data(finalize(load_config("mstar"), overrides | {"data.root": str(tmp_path / "mstar10")} | own))
+        return next(each for each in data.tests if each.name == "elevation_30"), data
+
+    write_mstar(tmp_path / "mstar10")
+    chip = np.random.default_rng(0).rayleigh(size=(20, 20))
+    for name in ("2S1", "ZSU_23_4", "BRDM_2"):  # the same file names in each, as in the real set
+        for index, ceiling in enumerate((1.5, 4)):
+            write_image(tmp_path / f"mstar30/{name}/HB{index}.jpeg", np.minimum(chip, ceiling))
+    chips, data = steep()
+    assert [data.classes[label] for label in chips.labels] == ["2S1", "2S1", "ZSU_23_4", "ZSU_23_4"]
+    assert len(set(chips.ids)) == 4 and "all azimuths" in str(data.notes) and "lacks BRDM_2" in str(data.notes)
+    np.testing.assert_allclose(np.median(chips.images, (1, 2, 3)), np.median(data.train.images), atol=1e-5)
+    write_image(tmp_path / "other/D7/a.jpeg", chip)
+    with pytest.raises(ValueError, match="no class folder named for one of 2S1"):
+        steep(**{"optional.mstar30": str(tmp_path / "other")})
+
+
+def test_the_real_chips_at_30_degrees(shared_data):
+    config = finalize(load_config("mstar"), {"data.root": str(shared_data / "mstar10")})
+    chips = optional_mstar30(config, ("2S1", "BRDM2", "T72", "ZSU234"), [])
+    assert chips.images.shape == (1151, 64, 64, 1) and len(set(chips.ids)) == 1151
+
+
+def test_on_an_accelerator_even_a_tiny_study_searches_there_and_finds_the_same(finished, tmp_path, monkeypatch):
+    monkeypatch.setenv("LATENT_OOD_SCORING", "device")
+    searched = []
+    monkeypatch.setattr(device, "search", lambda *args, real=device.search: searched.append(args[2]) or real(*args))
+    evaluate(Workdir(finished).read()[0], Workdir(finished), tmp_path)
+    assert searched == [(2, 11, 101), (1, 10, 100)] * 2
+    found, expected = (pd.read_csv(x / "results.csv").query("metric == 'threshold'") for x in (tmp_path, finished))
+    pd.testing.assert_frame_equal(found, expected, rtol=1e-3)
 
 
 def test_missing_optional_sets_are_named(finished):

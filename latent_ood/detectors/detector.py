@@ -97,7 +97,7 @@ class Detector:
         if self.settings.has_model and self.attached.model is None:
             raise InputError("this detector left its model behind when it passed through JAX; save the original")
         self._require_single()
-        storage.write(Path(path), self.settings, self.fitted, self.calibration, self.attached)
+        storage.write(Path(path), (self.settings, self.fitted, self.calibration, self.attached))
 
     def checked(self, features: Any, logits: Any = None, labelled: bool = False) -> Embedding:
         """The inputs as the method takes them."""

@@ -41,7 +41,7 @@ def require_free(folder: Path) -> None:
         raise InputError(f"{folder} holds other files ({MARKER}, with no arrays); choose a new or empty folder")
 
 
-def write(folder: Path, *parts: Any) -> None:
+def write(folder: Path, parts: Parts) -> None:
     require_free(folder)
     data, existed, numbers = folder / f"arrays-{secrets.token_hex(4)}", folder.exists(), itertools.count()
     small: dict[str, np.ndarray] = {}
@@ -127,12 +127,16 @@ def _parts(fields: dict[str, Any]) -> Parts:
     find_method(fields["method"])
     calibration = fields.pop("calibration")
     settings = Settings(
-        *map(fields.pop, ("method", "alpha", "threshold_rule")),
-        widths=tuple(fields.pop("widths").items()),
+        fields.pop("method"),
+        fields.pop("alpha"),
+        fields.pop("threshold_rule"),
+        tuple(fields.pop("widths").items()),
+        classes=as_tuple(fields.pop("classes")),
         threshold_classes=as_tuple(calibration.pop("names", None)),
+        columns=as_tuple(fields.pop("columns")),
+        logit_columns=as_tuple(fields.pop("logit_columns", None)),
         has_model=fields["model"] is not None,
-        **{name: as_tuple(fields.pop(name, None)) for name in ("classes", "columns", "logit_columns")},
-    )  # type: ignore[misc]
+    )
     state = State({name: as_setting(value) for name, value in fields.pop("state").items()})
     fitted = Fitted(state, fields.pop("head"), calibration.pop("means", None), Scales.of(settings, **calibration))
     return settings, fitted, calibration, Attachments(**fields)

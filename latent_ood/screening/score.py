@@ -10,6 +10,7 @@ import numpy as np
 
 from latent_ood.data.listing import Listing
 from latent_ood.detectors import knn
+from latent_ood.detectors.common import State
 from latent_ood.detectors.detector import Detector
 from latent_ood.embedding import Embedding, combine
 from latent_ood.errors import InputError
@@ -47,10 +48,8 @@ def score(detector: Detector, source: str, table: TableOptions, fdr: float | Non
     for part in parts:
         inputs = detector.checked(part)
         found = {"id": part.ids, **detector.decisions_of(inputs)._asdict()}
-        if detector.attached.gallery:
-            found["nearest_reference"] = detector.attached.gallery["ids"][
-                knn.search(detector.attached.gallery, inputs)[1]
-            ]
+        if gallery := State(detector.attached.gallery):
+            found["nearest_reference"] = gallery["ids"][knn.search(gallery, inputs)[1]]
         if detector.attached.source and inputs.has_logits:
             sample.append(inputs[rng.random(len(part)) * len(listing.ids if listing else part) < _MOST_SAMPLED])
         for name, values in found.items():

@@ -13,6 +13,7 @@ import pandas as pd
 from ml_collections import ConfigDict
 
 import latent_ood
+from latent_ood.devices import accelerators
 from latent_ood.files import write_text
 from latent_ood.studies.cache import digest
 from latent_ood.workdir import FORMAT_VERSION
@@ -47,6 +48,7 @@ def provenance(config: ConfigDict, record: dict[str, Any]) -> dict[str, Any]:
         **{name: metadata.version(name) for name in ("jax", "flax", "optax", "numpy")},
         "latent_ood": latent_ood.__version__,
         "devices": f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}",
+        "scoring": "JAX, on the devices" if accelerators() else "NumPy, on the host",
     }
     return {
         "format_version": FORMAT_VERSION,

@@ -85,6 +85,8 @@ def _sample(config: ConfigDict) -> ShiftData:
     counts = [len(chips.between(*span)) for chips in (simulated, measured) for span in ((13.5, 16.5), (16.5, 17.5))]
     notes = [] if counts == [806, 539] * 2 else [f"The SAMPLE sets hold {counts} chips, not the published 806 and 539."]
     steep = sources.optional_mstar30(config, _classes(simulated), notes)
+    if steep is not None and np.isnan(steep.elevations).all():  # 8-bit images, each at a gain of its own
+        steep = replace(steep, images=match_clutter(steep.images, measured.images))
     return _paired(config, simulated, measured, steep, ("SAMPLE simulated", "MSTAR measured"), notes)
 
 
