@@ -4,33 +4,33 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from latent_ood.accuracy.estimate import estimate_accuracy as estimate_accuracy
-    from latent_ood.detectors.detector import Detector as Detector
-    from latent_ood.detectors.detector import load_detector as load_detector
-    from latent_ood.detectors.fitting import fit_detector as fit_detector
+    from latent_ood.api.accuracy import estimate_accuracy as estimate_accuracy
+    from latent_ood.api.detector import Detector as Detector
+    from latent_ood.api.detector import load_detector as load_detector
+    from latent_ood.api.distances import henze_penrose as henze_penrose
+    from latent_ood.api.distances import kth_neighbor_distance as kth_neighbor_distance
+    from latent_ood.api.fitting import fit_detector as fit_detector
+    from latent_ood.api.metrics import compare_detectors as compare_detectors
+    from latent_ood.api.metrics import ood_metrics as ood_metrics
     from latent_ood.embedding import Embedding as Embedding
     from latent_ood.errors import InputError as InputError
-    from latent_ood.kernels.divergence import henze_penrose as henze_penrose
-    from latent_ood.kernels.knn import kth_neighbor_distance as kth_neighbor_distance
-    from latent_ood.metrics import compare_detectors as compare_detectors
-    from latent_ood.metrics import ood_metrics as ood_metrics
     from latent_ood.trained.loading import load_model as load_model
 
 __version__ = "0.2.0"
 
 # Resolved on first use, so that a command's `--help` does not wait for JAX.
 _HOMES = {
-    "Detector": "detectors.detector",
+    "Detector": "api.detector",
     "Embedding": "embedding",
     "InputError": "errors",
-    "compare_detectors": "metrics",
-    "estimate_accuracy": "accuracy.estimate",
-    "fit_detector": "detectors.fitting",
-    "henze_penrose": "kernels.divergence",
-    "kth_neighbor_distance": "kernels.knn",
-    "load_detector": "detectors.detector",
+    "compare_detectors": "api.metrics",
+    "estimate_accuracy": "api.accuracy",
+    "fit_detector": "api.fitting",
+    "henze_penrose": "api.distances",
+    "kth_neighbor_distance": "api.distances",
+    "load_detector": "api.detector",
     "load_model": "trained.loading",
-    "ood_metrics": "metrics",
+    "ood_metrics": "api.metrics",
 }
 __all__ = list(_HOMES)
 

@@ -13,7 +13,7 @@ from latent_ood.embedding import ROLES
 from latent_ood.errors import InputError
 
 if TYPE_CHECKING:
-    from latent_ood.detectors.detector import Detector
+    from latent_ood.api.detector import Detector
     from latent_ood.screening.score import Screened
 
 
@@ -59,8 +59,8 @@ def _parser() -> cli.Parser:
 
 
 def _fit(args: argparse.Namespace) -> None:
-    from latent_ood.data.feature_files import read_head
-    from latent_ood.detectors.storage import require_free
+    from latent_ood.io.detector_folder import require_free
+    from latent_ood.io.feature_files import read_head
     from latent_ood.screening.fit import ModelOptions, fit
 
     method, options = parse_method(args.method + ("" if args.k is None else f":k={args.k}"))
@@ -80,11 +80,11 @@ def _fit(args: argparse.Namespace) -> None:
 
 
 def _score(args: argparse.Namespace) -> None:
-    from latent_ood.data.feature_files import BINARY_SUFFIXES
-    from latent_ood.data.listing import IMAGE_SUFFIXES
-    from latent_ood.detectors.detector import load_detector
-    from latent_ood.detectors.storage import MARKER
+    from latent_ood.api.detector import load_detector
     from latent_ood.files import replacing
+    from latent_ood.io.detector_folder import MARKER
+    from latent_ood.io.feature_files import BINARY_SUFFIXES
+    from latent_ood.io.listing import IMAGE_SUFFIXES
     from latent_ood.screening.score import score, summary, write_scores
 
     outputs = [path for path in (args.out, args.html) if path is not None]
@@ -106,7 +106,7 @@ def _score(args: argparse.Namespace) -> None:
 
 
 def _write_page(args: argparse.Namespace, detector: "Detector", screened: "Screened", lines: list[str]) -> None:
-    from latent_ood.data.listing import list_images
+    from latent_ood.io.listing import list_images
     from latent_ood.report.outliers import write_outliers
 
     place, notes = args.reference or detector.attached.notes.get("images"), [f"Method: {detector.method}", *lines]

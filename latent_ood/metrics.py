@@ -1,15 +1,11 @@
 """Figures of merit over scores and predictions. A larger score means more outlying."""
 
-import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from latent_ood.devices import is_traced
 from latent_ood.errors import InputError
 from latent_ood.kernels.arrays import Array, namespace
-from latent_ood.kernels.rows import as_array, as_points
 
 METRICS = ("auroc", "aupr_in", "aupr_out", "fpr95_id_positive", "fpr95_ood_positive")
 
@@ -25,7 +21,7 @@ def auroc(id_scores: np.ndarray, ood_scores: np.ndarray) -> float:
 
 
 def figures(id_scores: np.ndarray, ood_scores: np.ndarray) -> dict[str, float]:
-    return dict(zip(METRICS, _Ranks(id_scores, ood_scores).metrics().tolist(), strict=True))
+    return dict(zip(METRICS, Ranks(id_scores, ood_scores).metrics().tolist(), strict=True))
 
 
 def risk_by_coverage(scores: np.ndarray, correct: np.ndarray) -> np.ndarray:
@@ -41,54 +37,11 @@ def roc_curve(id_scores: np.ndarray, ood_scores: np.ndarray) -> tuple[np.ndarray
     return first, second
 
 
-def ood_metrics(id_scores: Any, ood_scores: Any, *, resamples: int = 0, seed: int = 0) -> dict[str, float]:
-    """Rank-based figures, as fractions. They are exact under ties.
-
-    `aupr_in` and `aupr_out` are the average precision with that side as the positive one. `fpr95_id_positive` is the
-    share of OOD scores accepted where 95% of the others are; `fpr95_ood_positive` the share of in-distribution scores
-    flagged where 95% of the OOD ones are. With `resamples`, each has a 95% bootstrap interval, `_low` to `_high`.
-
-    Without `resamples` it works under `jit` and `vmap`, where a NaN score makes every figure NaN.
-    """
-    pair = _checked(id_scores, ood_scores, traceable=not resamples)
-    if any(map(is_traced, pair)):
-        xp = namespace(*pair)
-        values = xp.where(xp.isnan(xp.concat(pair)).any(), xp.nan, _Ranks(*pair).metrics())
-        return dict(zip(METRICS, values, strict=True))
-    found = figures(*pair)
-    if found["auroc"] < 0.3:
-        message = f"the AUROC is {found['auroc']:.3f}, far below chance: does a larger score mean more outlying?"
-        warnings.warn(message, stacklevel=2)
-    if resamples:
-        for end, values in zip(("low", "high"), interval(bootstrap([pair], resamples, seed)[:, 0]), strict=True):
-            found |= {f"{name}_{end}": value for name, value in zip(METRICS, values.tolist(), strict=True)}
-    return found
-
-
-def compare_detectors(first: Any, second: Any, *, resamples: int = 2000, seed: int = 0) -> dict[str, dict[str, float]]:
-    """For two detectors' (id_scores, ood_scores) on the same inputs, each metric's `difference`, first less second.
-
-    Its 95% interval (`low`, `high`) and two-sided `p_value` come from a bootstrap that redraws inputs for both at once.
-    """
-    if len(first) != 2 or len(second) != 2:
-        raise InputError("each detector must be a pair, (id_scores, ood_scores)")
-    pairs = [_checked(*first), _checked(*second)]
-    if len({tuple(map(len, pair)) for pair in pairs}) > 1:
-        raise InputError("a paired comparison needs both detectors' scores of the same inputs; their counts differ")
-    drawn = -np.diff(bootstrap(pairs, resamples, seed), axis=1)[:, 0]
-    tail = (np.minimum((drawn <= 0).sum(0), (drawn >= 0).sum(0)) + 1) / (resamples + 1)
-    table = np.vstack(
-        [_Ranks(*pairs[0]).metrics() - _Ranks(*pairs[1]).metrics(), interval(drawn), np.minimum(2 * tail, 1)]
-    )
-    keys = ("difference", "low", "high", "p_value")
-    return {name: dict(zip(keys, column, strict=True)) for name, column in zip(METRICS, table.T.tolist(), strict=True)}
-
-
 def bootstrap(pairs: Sequence[tuple[np.ndarray, np.ndarray]], resamples: int, seed: int = 0) -> np.ndarray:
     """[resamples, pairs, metrics]. Every pair scores the same inputs, and gets the same draw of them."""
     if not isinstance(resamples, int | np.integer) or resamples < 1:
         raise InputError(f"resamples must be a whole number from 1, not {resamples!r}")
-    rng, ranked, values = np.random.RandomState(seed), [_Ranks(*pair) for pair in pairs], []
+    rng, ranked, values = np.random.RandomState(seed), [Ranks(*pair) for pair in pairs], []
     for _ in range(resamples):
         counts = [np.bincount(rng.randint(size, size=size), minlength=size) for size in map(len, pairs[0])]
         values.append([ranks.metrics(counts) for ranks in ranked])
@@ -99,17 +52,7 @@ def interval(drawn: np.ndarray) -> np.ndarray:
     return np.quantile(drawn, [0.025, 0.975], axis=0)
 
 
-def _checked(*sets: Any, traceable: bool = False) -> tuple[Array, Array]:
-    checked = []
-    for name, values in zip(("id_scores", "ood_scores"), sets, strict=True):
-        scores = values if traceable and is_traced(values) else as_array(values, name)
-        if scores.shape[1:] not in ((), (1,)) or not scores.size or not scores.ndim:
-            raise InputError(f"{name} must be a list of at least one score, not of shape {list(scores.shape)}")
-        checked.append(as_points(scores.reshape(-1, 1), name)[:, 0])
-    return checked[0], checked[1]
-
-
-class _Ranks:
+class Ranks:
     """Two sets of scores, sorted once, so that a resample needs only counting."""
 
     def __init__(self, known: Array, unknown: Array) -> None:

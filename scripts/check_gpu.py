@@ -20,7 +20,7 @@ from benchmarks import latents, training
 from flax import linen as nn
 from scipy.spatial.distance import cdist
 
-from latent_ood.kernels.knn import kth_neighbor_distance
+from latent_ood.api.distances import kth_neighbor_distance
 from latent_ood.kernels.subspace import class_directions, spectral_discrepancy
 from latent_ood.models.inference import run_batches
 from latent_ood.models.resnet20 import ResNet20

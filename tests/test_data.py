@@ -7,11 +7,11 @@ from trees import write_coil, write_image, write_mstar, write_phoenix, write_sam
 
 from latent_ood.data import mstar, phoenix, sample
 from latent_ood.data.coil import load_coil
-from latent_ood.data.images import read_grey
 from latent_ood.data.labelled import balanced_copies, stratified_split
 from latent_ood.data.sar import ChipPreprocessing, match_clutter, rayleigh_noise, vehicle_labels
 from latent_ood.data.synthetic import magnitude_chip, synthetic_chips
 from latent_ood.errors import InputError
+from latent_ood.io.images import read_grey
 
 MAGNITUDE = np.random.default_rng(0).rayleigh(size=(20, 24))
 

@@ -11,9 +11,9 @@ from scipy.spatial.distance import cdist
 from sklearn.preprocessing import normalize
 
 import latent_ood as lo
-from latent_ood.detectors import storage
+from latent_ood.calibration.scales import Scales
 from latent_ood.detectors.parts import Settings
-from latent_ood.detectors.scales import Scales
+from latent_ood.io import detector_folder
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -124,7 +124,7 @@ def test_saving_replaces_only_a_detector_and_only_when_whole(tmp_path, monkeypat
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "write_json", full_disk)
+        patch.setattr(detector_folder, "write_json", full_disk)
         for name in ("detector", "new"):
             with pytest.raises(OSError, match="No space"):
                 second.save(tmp_path / name)

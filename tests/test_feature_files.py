@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import latent_ood as lo
-from latent_ood.data.feature_files import read_features, read_head
+from latent_ood.io.feature_files import read_features, read_head
 
 FEATURES = np.random.default_rng(0).normal(size=(6, 4)).round(5)
 IDS, LABELS = ["007", "é, b", "c;d", "x y", "=1+1", "f"], ["NA", "cat", "NA", "cat", "None", "cat"]

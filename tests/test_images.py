@@ -12,8 +12,8 @@ import tifffile
 from conftest import no_warnings
 from PIL import Image, ImageOps
 
-from latent_ood.data.images import PhotoPreprocessing, find_levels, read_image
-from latent_ood.data.listing import list_images
+from latent_ood.io.images import PhotoPreprocessing, find_levels, read_image
+from latent_ood.io.listing import list_images
 
 RGB = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
 DIM = np.random.default_rng(1).integers(200, size=(8, 8, 3), dtype=np.uint16)  # all black at 8 bits

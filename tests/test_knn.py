@@ -11,6 +11,7 @@ from conftest import lowered_for_cuda
 from scipy.spatial.distance import cdist
 
 import latent_ood as lo
+from latent_ood.api import distances
 from latent_ood.kernels.knn import Index, device, index, sketch, transfers
 from latent_ood.kernels.rows import unit_rows
 
@@ -194,8 +195,8 @@ def test_a_reference_too_large_for_the_devices_passes_through_in_parts(tmp_path,
     np.save(tmp_path / "rows.npy", points[600:])
     rows = np.load(tmp_path / "rows.npy", mmap_mode="r")
     assert_exact(points[:50], rows, devices=jax.devices())
-    distances, nearest = Index(rows, devices=jax.devices()).search(points[:50], KS)
-    np.testing.assert_allclose(np.linalg.norm(points[:50, None] - rows[nearest], axis=2), distances, rtol=1e-5)
+    found, nearest = Index(rows, devices=jax.devices()).search(points[:50], KS)
+    np.testing.assert_allclose(np.linalg.norm(points[:50, None] - rows[nearest], axis=2), found, rtol=1e-5)
 
 
 @pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)])
@@ -293,4 +294,4 @@ def test_unit_rows_keeps_a_zero_row():
 
 
 def test_docstring_example():
-    assert doctest.testmod(index) == (0, 1)
+    assert doctest.testmod(distances) == (0, 1)

@@ -15,7 +15,7 @@ from weights import write_weights
 
 import latent_ood as lo
 from latent_ood.data import photos
-from latent_ood.data.images import PhotoPreprocessing, read_image
+from latent_ood.io.images import PhotoPreprocessing, read_image
 from latent_ood.settings import load_config
 from latent_ood.studies.open_set.methods import methods_of
 from latent_ood.studies.open_set.sets import load_data

@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 from weights import DEPTHS, random_tensors, write_weights
 
 import latent_ood as lo
-from latent_ood.data.images import turned
+from latent_ood.io.images import turned
 from latent_ood.models.inference import run_batches
 from latent_ood.models.pretrained import load_pretrained
 

@@ -10,9 +10,9 @@ from serving import assert_traceable
 from weights import write_weights
 
 import latent_ood as lo
-from latent_ood.data.images import PhotoPreprocessing
 from latent_ood.data.sar import ChipPreprocessing
 from latent_ood.detectors import METHODS
+from latent_ood.io.images import PhotoPreprocessing
 
 RNG = np.random.default_rng(0)
 

@@ -5,7 +5,7 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics import balanced_accuracy_score
 
 import latent_ood as lo
-from latent_ood.detectors.thresholds import algorithm1_threshold, conformal_threshold, cross_fitted_thresholds
+from latent_ood.calibration.thresholds import algorithm1_threshold, conformal_threshold, cross_fitted_thresholds
 from latent_ood.metrics import mean_class_accuracy
 from latent_ood.studies.shift.analysis import choose_instances
 

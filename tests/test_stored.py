@@ -10,7 +10,8 @@ from conftest import ROOT
 
 import latent_ood as lo
 from latent_ood import workdir
-from latent_ood.detectors import METHODS, storage
+from latent_ood.detectors import METHODS
+from latent_ood.io import detector_folder
 
 STORED = ROOT / "tests/stored"
 EXPECTED = np.load(STORED / "expected.npz")
@@ -42,7 +43,7 @@ def test_a_first_format_workdir_takes_a_new_seed_and_keeps_its_figures(tmp_path,
     assert lo.load_model(folder, seed=1).trained_on is not None
 
 
-@pytest.mark.parametrize("version", range(1, storage.FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", range(1, detector_folder.FORMAT_VERSION + 1))
 def test_detectors_give_the_same_decisions(tmp_path, version):
     folders = list(unpacked(f"detectors_{version}", tmp_path).iterdir())
     record = lo.load_model(tmp_path / f"detectors_{version}/knn").embed(EXPECTED["images"])

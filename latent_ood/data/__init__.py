@@ -1,1 +1,1 @@
-"""Files to arrays, and splits."""
+"""Named datasets, and their splits."""

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from latent_ood.data.images import read_all, read_grey, resize
-from latent_ood.data.listing import image_files
 from latent_ood.errors import InputError
+from latent_ood.io.images import read_all, read_grey, resize
+from latent_ood.io.listing import image_files
 
 
 def load_coil(folder: Path, size: int) -> np.ndarray:

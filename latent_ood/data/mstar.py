@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from latent_ood.data import phoenix
-from latent_ood.data.images import read_all, read_grey
 from latent_ood.data.labelled import LabelledImages
-from latent_ood.data.listing import image_files, visible_files
 from latent_ood.data.sar import ChipPreprocessing, vehicle_name
 from latent_ood.errors import InputError
+from latent_ood.io.images import read_all, read_grey
+from latent_ood.io.listing import image_files, visible_files
 
 
 def preprocessing(size: int) -> ChipPreprocessing:

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from latent_ood.data.images import PhotoPreprocessing, read_all, read_image
 from latent_ood.data.labelled import LabelledImages
-from latent_ood.data.listing import list_images
 from latent_ood.errors import InputError
+from latent_ood.io.images import PhotoPreprocessing, read_all, read_image
+from latent_ood.io.listing import list_images
 
 
 def class_key(name: str) -> str:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latent_ood.data.images import has_white, stack_images, to_unit_range
 from latent_ood.errors import InputError
+from latent_ood.io.images import has_white, stack_images, to_unit_range
 from latent_ood.kernels.arrays import namespace
 
 # MSTAR's headers state this range, and SAMPLE's decibel images span it.

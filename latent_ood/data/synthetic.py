@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latent_ood.data.images import stack_images
 from latent_ood.data.labelled import LabelledImages
 from latent_ood.data.sar import ChipPreprocessing
+from latent_ood.io.images import stack_images
 
 _SCATTERERS = 9
 

@@ -1,25 +1,11 @@
 """How far apart two sets of points lie."""
 
-from typing import Any
-
 import numpy as np
 
-from latent_ood.errors import InputError
-from latent_ood.kernels.rows import as_rows
 
-
-def henze_penrose(first: Any, second: Any) -> float:
-    """The Henze-Penrose divergence of two point sets: 0 for one distribution, 1 for separable ones.
-
-    It is 1 - R (m + n) / (2 m n), clipped at 0, where R counts the edges that join the two sets in the Euclidean
-    minimum spanning tree of all points (Friedman and Rafsky). Time grows as (m + n)².
-    """
-    first, second = as_rows(first, "first"), as_rows(second, "second")
-    if first.shape[1] != second.shape[1]:
-        raise InputError(f"the sets are {first.shape[1]} and {second.shape[1]} wide")
+def divergence(first: np.ndarray, second: np.ndarray) -> float:
+    """Henze and Penrose's, from the edges of the minimum spanning tree that join the two sets."""
     m, n = len(first), len(second)
-    if not m or not n:
-        raise InputError("each set needs at least one row")
     # Shuffled, or ties between repeated points would be settled in favour of their own set.
     order = np.random.RandomState(0).permutation(m + n)
     parents = _spanning_tree(np.concatenate([first, second], dtype=np.float64)[order])

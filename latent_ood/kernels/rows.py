@@ -1,4 +1,4 @@
-"""Checking and transforming matrices whose rows are points, a block at a time."""
+"""Transforming matrices whose rows are points, a block at a time."""
 
 import tempfile
 from collections.abc import Callable
@@ -6,60 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from latent_ood.devices import is_jax, is_on_device, is_traced
-from latent_ood.errors import InputError
+from latent_ood.devices import is_jax
 from latent_ood.kernels.arrays import Array, namespace, root
 from latent_ood.parallel import in_parallel
 
 _BLOCK_VALUES = 2**18  # a block and its temporaries stay in a core's cache
 _MOST_COPIED_BYTES = 2**28  # of a memory-mapped matrix
-
-
-def as_rows(values: Any, name: str) -> np.ndarray:
-    """`as_points`, on the host."""
-    return as_points(as_array(values, name), name)
-
-
-def as_points(values: Any, name: str) -> Array:
-    """A finite [rows, width] matrix: float32 if that holds its type exactly, otherwise the widest float.
-
-    One that is on a device stays there. If it is traced, its values cannot be checked.
-    """
-    rows = values if is_on_device(values) else as_array(values, name)
-    if not np.can_cast(rows.dtype, np.float64):
-        raise InputError(f"{name} must hold real numbers, not {rows.dtype}")
-    if rows.ndim != 2 or rows.shape[1] == 0:
-        raise InputError(f"{name} must have the shape [rows, width], not {list(rows.shape)}")
-    dtype = np.float32 if np.can_cast(rows.dtype, np.float32) else float
-    if is_jax(rows):
-        finite = namespace(rows).isfinite(rows := rows.astype(dtype)).all(1)
-        if not is_traced(finite) and not finite.all():
-            raise InputError(f"{name} has NaN or infinity in row {np.argmin(np.asarray(finite))}")
-        return rows
-    if rows.dtype != dtype or not rows.flags.c_contiguous:
-        rows = map_rows(lambda block: np.ascontiguousarray(block, dtype), rows)
-    ones = np.ones(rows.shape[1], dtype)
-    sums = map_rows(lambda block: block @ ones, rows)  # the quickest pass, but it can overflow
-    for row in np.flatnonzero(~np.isfinite(sums)):
-        if not np.isfinite(rows[row]).all():
-            raise InputError(f"{name} has NaN or infinity in row {row}")
-    return rows
-
-
-def as_array(values: Any, name: str) -> np.ndarray:
-    if is_traced(values):
-        raise InputError(f"this call needs the values of {name}, so it must be made outside jit, vmap and grad")
-    if isinstance(values, list | tuple) and values and hasattr(values[0], "detach"):
-        values = [as_array(each, name) for each in values]
-    if hasattr(values, "detach"):  # PyTorch's, which may carry a gradient or a type that NumPy lacks
-        values = values.detach().cpu()
-        values = values.float() if values.is_floating_point() and values.element_size() < 4 else values
-    try:
-        if getattr(values, "ndim", 0) == 2 and hasattr(values, "iloc") and np.asarray(values[:0]).dtype == object:
-            return values.to_numpy(np.float64, na_value=np.nan)  # a DataFrame of mixed or nullable types
-        return np.asarray(values)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{name} is not a matrix: {error}") from error
 
 
 def is_mapped(rows: Any) -> bool:

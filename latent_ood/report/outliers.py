@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from latent_ood.data.images import has_white, read_image, resize
-from latent_ood.data.listing import Listing
 from latent_ood.files import write_text
+from latent_ood.io.images import has_white, read_image, resize
+from latent_ood.io.listing import Listing
 from latent_ood.report.templates import render
 
 _SHOWN, _SIDE = 48, 144

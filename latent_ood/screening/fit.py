@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from latent_ood.data.images import PhotoPreprocessing, find_levels
-from latent_ood.data.listing import Listing
+from latent_ood.api.detector import Detector
+from latent_ood.api.fitting import fit_detector
 from latent_ood.detectors import find_method, knn
-from latent_ood.detectors.detector import Detector
-from latent_ood.detectors.fitting import fit_detector
 from latent_ood.embedding import Embedding, combine
 from latent_ood.errors import InputError
+from latent_ood.io.images import PhotoPreprocessing, find_levels
+from latent_ood.io.listing import Listing
 from latent_ood.screening.inputs import TableOptions, embedded, holds_features, listed
 
 if TYPE_CHECKING:

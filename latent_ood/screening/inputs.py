@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from latent_ood.data.feature_files import FEATURE_SUFFIXES, read_features
-from latent_ood.data.listing import IMAGE_SUFFIXES, Listing, list_images
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
+from latent_ood.io.feature_files import FEATURE_SUFFIXES, read_features
+from latent_ood.io.listing import IMAGE_SUFFIXES, Listing, list_images
 
 if TYPE_CHECKING:
     from latent_ood.trained.model import TrainedModel

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from latent_ood.data.listing import Listing
+from latent_ood.api.detector import Detector
 from latent_ood.detectors import knn
 from latent_ood.detectors.common import State
-from latent_ood.detectors.detector import Detector
 from latent_ood.embedding import Embedding, combine
 from latent_ood.errors import InputError
 from latent_ood.files import spreadsheet_text
+from latent_ood.io.listing import Listing
 from latent_ood.screening.inputs import TableOptions, embedded, holds_features, listed
 
 _MOST_SAMPLED = 5000
@@ -82,7 +82,7 @@ def summary(detector: Detector, screened: Screened) -> list[str]:
 
 
 def _accuracy(source: dict[str, np.ndarray], sample: Embedding) -> str:
-    from latent_ood.accuracy.estimate import FEWEST_ROWS, estimate_accuracy
+    from latent_ood.api.accuracy import FEWEST_ROWS, estimate_accuracy
 
     for what, count in (("inputs", len(sample)), ("labelled calibration rows", len(source["labels"]))):
         if count < FEWEST_ROWS:

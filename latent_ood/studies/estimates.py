@@ -8,7 +8,7 @@ import numpy as np
 from scipy import stats
 
 from latent_ood import shifts
-from latent_ood.accuracy.estimate import FEWEST_ROWS, every_estimate
+from latent_ood.api.accuracy import FEWEST_ROWS, every_estimate
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
 from latent_ood.kernels.rows import sampled_rows

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 from ml_collections import ConfigDict
 
 from latent_ood.cluster import Cluster
-from latent_ood.data.images import image_digests
 from latent_ood.errors import InputError
 from latent_ood.files import require_ours
+from latent_ood.io.images import image_digests
 from latent_ood.training.stopping import also_when
 from latent_ood.workdir import Workdir, training_keys
 

@@ -9,10 +9,10 @@ import numpy as np
 from flax import linen as nn
 from ml_collections import ConfigDict
 
-from latent_ood.data.images import PhotoPreprocessing
-from latent_ood.detectors import storage
 from latent_ood.devices import use_jax
 from latent_ood.errors import InputError
+from latent_ood.io import detector_folder
+from latent_ood.io.images import PhotoPreprocessing
 from latent_ood.models.pretrained import Pretrained, load_pretrained
 from latent_ood.models.resnet20 import ResNet20
 from latent_ood.models.resnet50 import ResNet50
@@ -59,8 +59,8 @@ def load_model(
     path = Path(source)
     if not path.exists() and len(path.parts) > 1 and path.parent.exists():
         raise InputError(f"{source} does not exist")  # a mistyped workdir, which the hub need not hear of
-    if (path / storage.MARKER).exists():
-        if (packed := storage.read(path)[-1].model) is None:
+    if (path / detector_folder.MARKER).exists():
+        if (packed := detector_folder.read(path)[-1].model) is None:
             raise InputError(f"the detector {source} was fitted on features, and holds no model")
         model = TrainedModel.unpacked(packed)
     elif not path.exists() or path.is_file() or (path / "model.safetensors").exists():

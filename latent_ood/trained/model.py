@@ -14,12 +14,12 @@ import numpy as np
 from flax import linen as nn
 from flax import traverse_util
 
-from latent_ood.data.images import PhotoPreprocessing, has_white, image_digests, read_all, read_image, turned
-from latent_ood.data.listing import Listing, list_images
 from latent_ood.data.sar import ChipPreprocessing
 from latent_ood.devices import is_jax, is_traced, placed_like
 from latent_ood.embedding import Embedding, Head, PackedModel, combine
 from latent_ood.errors import InputError
+from latent_ood.io.images import PhotoPreprocessing, has_white, image_digests, read_all, read_image, turned
+from latent_ood.io.listing import Listing, list_images
 from latent_ood.kernels.arrays import Array, namespace
 from latent_ood.models.inference import round_size, run_batches
 from latent_ood.models.pretrained import Pretrained

@@ -13,8 +13,8 @@ from PIL import Image
 
 import latent_ood as lo
 from latent_ood import runtime
-from latent_ood.data.listing import image_files
 from latent_ood.data.mstar import preprocessing
+from latent_ood.io.listing import image_files
 from latent_ood.parallel import usable_cores
 
 _HUB = "timm/resnet50.a1_in1k"

@@ -16,11 +16,11 @@ from jax import Array
 
 from latent_ood import load_model, shifts
 from latent_ood.data import mstar, photos
-from latent_ood.data.images import PhotoPreprocessing, read_all, read_image, resize, stack_images
 from latent_ood.data.labelled import LabelledImages, stratified_split
-from latent_ood.data.listing import list_images
 from latent_ood.data.synthetic import synthetic_chips
 from latent_ood.files import write_arrays
+from latent_ood.io.images import PhotoPreprocessing, read_all, read_image, resize, stack_images
+from latent_ood.io.listing import list_images
 from latent_ood.models.inference import run_batches
 from latent_ood.models.resnet20 import ResNet20
 from latent_ood.training.augment import augment_chip

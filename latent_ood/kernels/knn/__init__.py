@@ -6,6 +6,6 @@ product only makes a shortlist, differences measure again whatever the rounding 
 in NumPy, through `scan`, after `sketch` has ruled most rows out. `index` sends each search to one of the two.
 """
 
-from latent_ood.kernels.knn.index import Index, checked_ranks, kth_neighbor_distance
+from latent_ood.kernels.knn.index import BLOCK_SIZE, Index, checked_ranks, is_count
 
-__all__ = ["Index", "checked_ranks", "kth_neighbor_distance"]
+__all__ = ["BLOCK_SIZE", "Index", "checked_ranks", "is_count"]

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
-from latent_ood.data.images import resize
 from latent_ood.embedding import Embedding
+from latent_ood.io.images import resize
 from latent_ood.kernels.rows import unit_rows
 from latent_ood.kernels.subspace import class_directions
 from latent_ood.metrics import METRICS, bootstrap, figures, interval, mean_class_accuracy

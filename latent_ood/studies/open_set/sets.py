@@ -14,9 +14,9 @@ from tqdm import tqdm
 
 from latent_ood.data import photos
 from latent_ood.data.downloads import download_command
-from latent_ood.data.images import PhotoPreprocessing, turned
 from latent_ood.data.labelled import LabelledImages
 from latent_ood.errors import InputError
+from latent_ood.io.images import PhotoPreprocessing, turned
 from latent_ood.models.pretrained import Pretrained
 from latent_ood.studies.cache import cached, digest
 from latent_ood.studies.results import training_record

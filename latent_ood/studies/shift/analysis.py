@@ -6,12 +6,11 @@ from dataclasses import replace
 import numpy as np
 from ml_collections import ConfigDict
 
+from latent_ood.api.distances import henze_penrose, kth_neighbor_distance
+from latent_ood.calibration.thresholds import algorithm1_threshold, conformal_threshold, cross_fitted_thresholds
 from latent_ood.detectors import parse_method
-from latent_ood.detectors.thresholds import algorithm1_threshold, conformal_threshold, cross_fitted_thresholds
 from latent_ood.embedding import Embedding, combine
 from latent_ood.errors import InputError
-from latent_ood.kernels.divergence import henze_penrose
-from latent_ood.kernels.knn import kth_neighbor_distance
 from latent_ood.kernels.rows import unit_rows
 from latent_ood.metrics import auroc, mean_class_accuracy, risk_by_coverage
 from latent_ood.studies.embeddings import fitted_scores, for_scoring

@@ -5,12 +5,12 @@ from pathlib import PurePath
 import numpy as np
 from ml_collections import ConfigDict
 
-from latent_ood.data.images import PhotoPreprocessing, find_levels, image_digests, read_all, read_image
 from latent_ood.data.labelled import LabelledImages
-from latent_ood.data.listing import Listing, list_images
 from latent_ood.data.photos import class_key, held_out
 from latent_ood.errors import InputError
 from latent_ood.files import spreadsheet_text
+from latent_ood.io.images import PhotoPreprocessing, find_levels, image_digests, read_all, read_image
+from latent_ood.io.listing import Listing, list_images
 from latent_ood.studies.shift.sets import ImageSet, ShiftData
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pandas as pd
 from ml_collections import ConfigDict
 
-from latent_ood.data.images import image_digests
 from latent_ood.files import require_ours, write_json, write_text
+from latent_ood.io.images import image_digests
 from latent_ood.report.sigma import plot_search
 from latent_ood.settings import with_values
 from latent_ood.studies.embeddings import diverged, require_any

@@ -10,10 +10,10 @@ from latent_ood.data import mstar, sample
 from latent_ood.data.coil import load_coil
 from latent_ood.data.downloads import MSTAR_PLACE, download_command
 from latent_ood.data.labelled import LabelledImages
-from latent_ood.data.listing import image_files
 from latent_ood.data.photos import class_key
 from latent_ood.data.sar import vehicle_labels
 from latent_ood.errors import InputError
+from latent_ood.io.listing import image_files
 
 _MSTAR_VEHICLES = ("2s1", "bmp2", "brdm2", "btr60", "btr70", "d7", "t62", "t72", "zil131", "zsu23")
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from latent_ood.detectors.thresholds import calibration_size
+from latent_ood.calibration.thresholds import calibration_size
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
 from latent_ood.kernels.rows import row_identities

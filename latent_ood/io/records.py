@@ -11,14 +11,14 @@ import numpy as np
 from latent_ood.devices import is_on_device, is_traced
 from latent_ood.embedding import ROW_FIELDS, Embedding, Head
 from latent_ood.errors import InputError
+from latent_ood.io.arrays import as_array, as_points, as_rows
 from latent_ood.kernels.arrays import Array, namespace
-from latent_ood.kernels.rows import as_array, as_points, as_rows
 
 
 def as_record(features: Any, labelled: bool = True, **given: Any) -> Embedding:
     """`given` are fields that replace the record's own. Unless `labelled`, labels and groups are dropped unread."""
     if hasattr(features, "columns") and hasattr(features, "iloc"):
-        from latent_ood.data.columns import from_frame
+        from latent_ood.io.columns import from_frame
 
         record = from_frame(features)
     elif isinstance(features, Mapping):

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from latent_ood.data.records import as_record
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
+from latent_ood.io.records import as_record
 
 _ARRAYS, _TEXT = (".npy", ".npz", ".safetensors"), (".csv", ".tsv", ".txt")
 BINARY_SUFFIXES = (*_ARRAYS, ".parquet", ".pq")
@@ -41,13 +41,13 @@ def read_features(
                 {role: name for role, name in hints.items() if name in arrays and role in _USUAL} | dict(choices),
             )
         elif suffix in _TEXT:
-            from latent_ood.data.csv_table import read_csv
+            from latent_ood.io.csv_table import read_csv
 
             record = read_csv(path, choices, hints, header, encoding)
         else:
             import pandas as pd
 
-            from latent_ood.data.columns import assign_roles, from_frame, require_plain_features, with_hints
+            from latent_ood.io.columns import assign_roles, from_frame, require_plain_features, with_hints
 
             frame = pd.read_parquet(path)
             names = [str(name) for name in frame.columns]

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from latent_ood.data.records import as_head, as_names, as_record, class_numbers
-from latent_ood.detectors import calibration as held_out_rows
+from latent_ood.api.detector import Detector
+from latent_ood.calibration import held_out as held_out_rows
+from latent_ood.calibration.scales import Scales
 from latent_ood.detectors import find_method
 from latent_ood.detectors.common import option
-from latent_ood.detectors.detector import Detector
 from latent_ood.detectors.parts import Attachments, Fitted, Settings, as_tuple
-from latent_ood.detectors.scales import Scales
 from latent_ood.detectors.scoring import fit_state, strata_of
 from latent_ood.devices import is_traced
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
+from latent_ood.io.records import as_head, as_names, as_record, class_numbers
 from latent_ood.kernels.knn import Index
 from latent_ood.kernels.moments import class_means
 from latent_ood.kernels.rows import sampled_rows, unit_rows

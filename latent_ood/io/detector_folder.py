@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from latent_ood.calibration.scales import Scales
 from latent_ood.detectors import find_method
 from latent_ood.detectors.common import State
 from latent_ood.detectors.parts import Attachments, Fitted, Settings, as_tuple
-from latent_ood.detectors.scales import Scales
 from latent_ood.devices import is_jax
 from latent_ood.embedding import Head, PackedModel
 from latent_ood.errors import InputError

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from latent_ood.data.records import as_record, in_order, permuted
-from latent_ood.detectors import storage
+from latent_ood.calibration.thresholds import discoveries
 from latent_ood.detectors.parts import Attachments, Fitted, Settings
 from latent_ood.detectors.scoring import Decisions, compiled_decide, decide
-from latent_ood.detectors.thresholds import discoveries
 from latent_ood.devices import is_jax, is_on_device, is_traced, jax_arrays, placed_like, pytree, use_jax
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
+from latent_ood.io import detector_folder
+from latent_ood.io.arrays import as_array
+from latent_ood.io.records import as_record, in_order, permuted
 from latent_ood.kernels.arrays import Array, namespace
-from latent_ood.kernels.rows import as_array
 
 
 @pytree
@@ -97,7 +97,7 @@ class Detector:
         if self.settings.has_model and self.attached.model is None:
             raise InputError("this detector left its model behind when it passed through JAX; save the original")
         self._require_single()
-        storage.write(Path(path), (self.settings, self.fitted, self.calibration, self.attached))
+        detector_folder.write(Path(path), (self.settings, self.fitted, self.calibration, self.attached))
 
     def checked(self, features: Any, logits: Any = None, labelled: bool = False) -> Embedding:
         """The inputs as the method takes them."""
@@ -195,4 +195,4 @@ def _named(numbers: Array, names: Any) -> Array:
 
 def load_detector(path: str | os.PathLike[str]) -> Detector:
     """Opens what `Detector.save` or `detect fit` wrote. It runs no code from the folder."""
-    return Detector(*storage.read(Path(path)))
+    return Detector(*detector_folder.read(Path(path)))

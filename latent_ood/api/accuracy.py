@@ -8,7 +8,9 @@ import numpy as np
 from latent_ood.accuracy import baselines
 from latent_ood.accuracy.batch import Batch, Estimate
 from latent_ood.accuracy.geometry import geometry
-from latent_ood.data.records import (
+from latent_ood.errors import InputError
+from latent_ood.io.arrays import as_array, as_rows
+from latent_ood.io.records import (
     as_column,
     class_numbers,
     name_text,
@@ -16,8 +18,6 @@ from latent_ood.data.records import (
     require_not_probabilities,
     with_both_classes,
 )
-from latent_ood.errors import InputError
-from latent_ood.kernels.rows import as_array, as_rows
 
 FEWEST_ROWS = 30
 

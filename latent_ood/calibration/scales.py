@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latent_ood.calibration.thresholds import ConformalScale, algorithm1_threshold
 from latent_ood.detectors.parts import Settings
-from latent_ood.detectors.thresholds import ConformalScale, algorithm1_threshold
 from latent_ood.kernels.arrays import Array, namespace
 
 

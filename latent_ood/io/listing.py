@@ -9,8 +9,8 @@ from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
-from latent_ood.data.tfds import labelled_records
 from latent_ood.errors import InputError
+from latent_ood.io.tfds import labelled_records
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".ppm", ".pgm")
 MOST_MEMBER_BYTES = 2**31  # of one image in a zip, unpacked

@@ -1,0 +1,72 @@
+"""Distances between rows, and between sets of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from latent_ood.devices import is_jax, placed_like
+from latent_ood.errors import InputError
+from latent_ood.io.arrays import as_points, as_rows
+from latent_ood.kernels.arrays import Array
+from latent_ood.kernels.divergence import divergence
+from latent_ood.kernels.knn import BLOCK_SIZE, Index, checked_ranks, is_count
+
+
+def kth_neighbor_distance(
+    queries: Any | None,
+    reference: Any,
+    k: int | Sequence[int],
+    *,
+    block_size: int = BLOCK_SIZE,
+    devices: Sequence[Any] | None = None,
+) -> Array:
+    """The Euclidean distance from each query to its k-th nearest reference row, with rows as given.
+
+    It works under `jit`, `vmap` and `grad`, where `k` is static. Traced values cannot be checked, so there a row with
+    NaN or infinity is infinitely far from every other. The slope at distance 0 is 0.
+
+    Args:
+        queries: [m, width], or None to measure each reference row against the others. A row leaves out only
+            itself, so a true duplicate of it is a neighbour at distance 0.
+        reference: [n, width]. A memory-mapped one is read a block at a time.
+        k: a rank from 1, or several, which one search serves.
+        block_size: the most reference rows in one product. It bounds memory, and not accuracy.
+        devices: the JAX devices to share the queries among. By default a large search takes every accelerator, and
+            any other runs where its arrays are.
+
+    Returns:
+        [m], or [m, len(k)] for several k, within 1e-4 relative or 1e-6 absolute of float64 arithmetic. It is a JAX
+        array, on their devices, if the queries or the reference are.
+
+    >>> kth_neighbor_distance([[0.0, 0.0]], [[3.0, 4.0], [0.0, 1.0]], k=(1, 2)).tolist()
+    [[1.0, 5.0]]
+    """
+    rows, leave_out = as_points(reference, "reference"), queries is None
+    points = rows if leave_out else as_points(queries, "queries")
+    if points.shape[1] != rows.shape[1]:
+        raise InputError(f"queries are {points.shape[1]} wide, but the reference is {rows.shape[1]} wide")
+    ranks = checked_ranks(k, len(rows), leave_out)
+    if not is_count(block_size):
+        raise InputError(f"block_size must be a whole number from 1, not {block_size!r}")
+
+    # A row is exactly 0 from itself, so the k-th of the others is the (k + 1)-th of all.
+    distances, _ = Index(rows, int(block_size), devices).search(points, [rank + leave_out for rank in ranks])
+    distances = distances if np.ndim(k) else distances[:, 0]
+    if leave_out or is_jax(queries):
+        return placed_like(distances, reference if leave_out else queries)
+    return placed_like(distances, reference, by_rows=False)
+
+
+def henze_penrose(first: Any, second: Any) -> float:
+    """The Henze-Penrose divergence of two point sets: 0 for one distribution, 1 for separable ones.
+
+    It is 1 - R (m + n) / (2 m n), clipped at 0, where R counts the edges that join the two sets in the Euclidean
+    minimum spanning tree of all points (Friedman and Rafsky). Time grows as (m + n)².
+    """
+    first, second = as_rows(first, "first"), as_rows(second, "second")
+    if first.shape[1] != second.shape[1]:
+        raise InputError(f"the sets are {first.shape[1]} and {second.shape[1]} wide")
+    if not len(first) or not len(second):
+        raise InputError("each set needs at least one row")
+    return divergence(first, second)

@@ -1,0 +1,55 @@
+"""How well scores tell outliers from the rest."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from latent_ood.devices import is_traced
+from latent_ood.errors import InputError
+from latent_ood.io.arrays import as_scores
+from latent_ood.kernels.arrays import namespace
+from latent_ood.metrics import METRICS, Ranks, bootstrap, figures, interval
+
+
+def ood_metrics(id_scores: Any, ood_scores: Any, *, resamples: int = 0, seed: int = 0) -> dict[str, float]:
+    """Rank-based figures, as fractions. They are exact under ties.
+
+    `aupr_in` and `aupr_out` are the average precision with that side as the positive one. `fpr95_id_positive` is the
+    share of OOD scores accepted where 95% of the others are; `fpr95_ood_positive` the share of in-distribution scores
+    flagged where 95% of the OOD ones are. With `resamples`, each has a 95% bootstrap interval, `_low` to `_high`.
+
+    Without `resamples` it works under `jit` and `vmap`, where a NaN score makes every figure NaN.
+    """
+    pair = as_scores(id_scores, ood_scores, traceable=not resamples)
+    if any(map(is_traced, pair)):
+        xp = namespace(*pair)
+        values = xp.where(xp.isnan(xp.concat(pair)).any(), xp.nan, Ranks(*pair).metrics())
+        return dict(zip(METRICS, values, strict=True))
+    found = figures(*pair)
+    if found["auroc"] < 0.3:
+        message = f"the AUROC is {found['auroc']:.3f}, far below chance: does a larger score mean more outlying?"
+        warnings.warn(message, stacklevel=2)
+    if resamples:
+        for end, values in zip(("low", "high"), interval(bootstrap([pair], resamples, seed)[:, 0]), strict=True):
+            found |= {f"{name}_{end}": value for name, value in zip(METRICS, values.tolist(), strict=True)}
+    return found
+
+
+def compare_detectors(first: Any, second: Any, *, resamples: int = 2000, seed: int = 0) -> dict[str, dict[str, float]]:
+    """For two detectors' (id_scores, ood_scores) on the same inputs, each metric's `difference`, first less second.
+
+    Its 95% interval (`low`, `high`) and two-sided `p_value` come from a bootstrap that redraws inputs for both at once.
+    """
+    if len(first) != 2 or len(second) != 2:
+        raise InputError("each detector must be a pair, (id_scores, ood_scores)")
+    pairs = [as_scores(*first), as_scores(*second)]
+    if len({tuple(map(len, pair)) for pair in pairs}) > 1:
+        raise InputError("a paired comparison needs both detectors' scores of the same inputs; their counts differ")
+    drawn = -np.diff(bootstrap(pairs, resamples, seed), axis=1)[:, 0]
+    tail = (np.minimum((drawn <= 0).sum(0), (drawn >= 0).sum(0)) + 1) / (resamples + 1)
+    table = np.vstack(
+        [Ranks(*pairs[0]).metrics() - Ranks(*pairs[1]).metrics(), interval(drawn), np.minimum(2 * tail, 1)]
+    )
+    keys = ("difference", "low", "high", "p_value")
+    return {name: dict(zip(keys, column, strict=True)) for name, column in zip(METRICS, table.T.tolist(), strict=True)}
