@@ -1,4 +1,4 @@
-"""Detectors under `jit`, `vmap` and `grad`, and on devices. The host's answers are the measure: see `test_detectors`."""
+"""Detectors under `jit`, `vmap` and `grad`, and on devices. `test_detectors` holds the host's answers to float64."""
 
 import pickle
 from dataclasses import replace

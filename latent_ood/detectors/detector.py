@@ -161,7 +161,7 @@ class Detector:
         """Its arrays on the devices of `rows`. They move there once, and not at every call."""
         if rows is None or is_traced(rows) or any(map(is_traced, self._jax_arrays)):
             return self.fitted
-        jax, place = use_jax(), rows.sharding
+        jax, place = use_jax(), rows.sharding if rows.committed else None
         place = jax.NamedSharding(place.mesh, jax.P()) if isinstance(place, jax.NamedSharding) else place
         if place not in self._copies:
             with jax.core.eval_context():  # or the copies could be some outer `jit`'s traced values
