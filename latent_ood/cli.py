@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from latent_ood import settings
 from latent_ood.errors import InputError
+from latent_ood.files import as_path
 
 
 class Subcommand(argparse.ArgumentParser):
@@ -45,12 +46,16 @@ class Parser(Subcommand):
 def folder(text: str) -> Path:
     if not text:  # as from an unset shell variable; Path("") would be the current folder
         raise argparse.ArgumentTypeError("the path is empty")
-    return Path(text).expanduser()
+    try:
+        return as_path(text)
+    except InputError as error:  # argparse would hide a ValueError's message
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def source(text: str) -> str:
     """A path, or a name that is none, such as a hub's."""
-    return str(folder(text)) if not text or text.startswith("~") else text
+    path = folder(text)
+    return str(path) if text.startswith("~") else text
 
 
 def numbers(text: str) -> list[float]:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from latent_ood import cli, runtime
 from latent_ood.detectors import METHODS, parse_method
 from latent_ood.embedding import ROLES
-from latent_ood.errors import InputError
 
 if TYPE_CHECKING:
     from latent_ood.api.detector import Detector
@@ -82,19 +81,11 @@ def _fit(args: argparse.Namespace) -> None:
 def _score(args: argparse.Namespace) -> None:
     from latent_ood.api.detector import load_detector
     from latent_ood.files import replacing
-    from latent_ood.io.detector_folder import MARKER
-    from latent_ood.io.feature_files import BINARY_SUFFIXES
-    from latent_ood.io.listing import IMAGE_SUFFIXES
+    from latent_ood.screening.outputs import require_free_outputs
     from latent_ood.screening.score import score, summary, write_scores
 
     outputs = [path for path in (args.out, args.html) if path is not None]
-    taken = [Path(args.input).resolve(), (args.detector / MARKER).resolve()]
-    for path in outputs:
-        if path.is_dir() or path.resolve() in taken:
-            raise InputError(f"{path} is a folder, an input or another output; choose another file to write")
-        if path.suffix.lower() in (*IMAGE_SUFFIXES, *BINARY_SUFFIXES, ".zip"):
-            raise InputError(f"{path} is named like an input; --out is a CSV file, and --html a page")
-        taken.append(path.resolve())
+    require_free_outputs(args.out, args.html, [Path(args.input), args.detector])
     detector = load_detector(args.detector)
     screened = score(detector, args.input, args.table, args.fdr)
     lines = summary(detector, screened)

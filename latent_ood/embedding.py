@@ -12,7 +12,7 @@ from latent_ood.kernels.arrays import Array, full_precision
 from latent_ood.kernels.rows import map_rows
 
 ROLES = ("ids", "labels", "groups", "logits", "features")  # what a file's arrays or columns can be
-ROW_FIELDS = (*ROLES, "seen")
+ROW_FIELDS = (*ROLES, "seen", "unlabelled", "shared_ids")
 
 
 class Head(NamedTuple):
@@ -67,6 +67,8 @@ class Embedding:
     columns: Any = field(default=None, repr=False)  # the features' names, if they came from a table
     model: PackedModel | None = field(default=None, repr=False)
     logit_columns: Any = field(default=None, repr=False)
+    unlabelled: Any = field(default=None, repr=False)  # whether each row's label stands for none
+    shared_ids: Any = None
 
     def __len__(self) -> int:
         return len(self.features)
@@ -86,6 +88,10 @@ class Embedding:
     @property
     def has_logits(self) -> bool:
         return self.logits is not None or self.head is not None
+
+    def labelled(self) -> "Embedding":
+        """The rows that have a label; all of them if there are no labels."""
+        return self if self.labels is None or self.unlabelled is None else self[~self.unlabelled]
 
     def need(self, name: str) -> Any:
         """The features, logits, labels, head or a layer, by name. The head stands in for missing logits."""

@@ -1,17 +1,30 @@
 """Writing a file so that a reader sees all of it or none, and no one else's is lost."""
 
+import errno
 import json
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from latent_ood.errors import InputError
+
+
+def as_path(name: str | os.PathLike[str]) -> Path:
+    """With `~` spelt out. A loop of links is refused here, as Python would take it for a missing file."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 - `Path` raises on a file named like ~$book.csv
+    try:
+        path.stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise InputError(f"{name} is a loop of symbolic links") from error
+    return path
 
 
 def require_ours(folder: Path, marker: str, *leftovers: str) -> None:
@@ -32,7 +45,10 @@ def spreadsheet_text(text: str) -> str:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a hidden neighbour of `path` to write to, which takes its place if no error follows."""
+    """Yields a hidden neighbour of `path` to write to, which takes its place if no error follows.
+
+    It gets the permissions of the file that it replaces.
+    """
     if path.exists() and not path.is_file():  # a device or a pipe, which must not be replaced
         yield path
         return
@@ -40,12 +56,24 @@ def replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".partial-{secrets.token_hex(4)}-{path.name}")
     try:
+        if path.exists():  # before anything is written, so that no new reader can see it
+            partial.touch(0o600)
         yield partial
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
+        if path.exists():
+            _copy_access(path, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _copy_access(source: Path, target: Path) -> None:
+    status = source.stat()
+    for owner in (status.st_uid, -1):  # only root may keep the owner, but any member may keep the group
+        with suppress(OSError, AttributeError):
+            os.chown(target, owner, status.st_gid)
+    shutil.copymode(source, target)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -19,7 +19,7 @@ def layered_knn(fit, new):
         covariance = residuals.T @ residuals
         whiten = linalg.fractional_matrix_power(
             covariance + covariance.diagonal().mean() * np.eye(len(covariance)), -0.5
-        )
+        ).real
         product *= cdist(*(unit((x - rows.mean(0)) @ whiten) for x in (others, rows))).min(1) ** power
     return product
 
@@ -35,6 +35,10 @@ def _residuals(rows, labels):
 
 def mahalanobis(fit, new, normalize=False, relative=False):
     rows, others = (unit(each.features) if normalize else each.features for each in (fit, new))
+    if not normalize:
+        residuals = _residuals(rows, fit.labels)
+        spreads = np.sqrt((residuals**4).sum(0) / np.maximum((residuals**2).sum(0), 1e-300))
+        rows, others = (x / np.where(spreads > 0, spreads, spreads[spreads > 0].mean()) for x in (rows, others))
     residuals = _residuals(rows, fit.labels)
     covariance = ledoit_wolf(residuals, assume_centered=True)[0]
     means = [rows[fit.labels == label].mean(0) for label in set(fit.labels)]

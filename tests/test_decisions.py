@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from forking import CONTEXT
 from latents import NAMES, draw
 from scipy import stats
 from scipy.spatial.distance import cdist
@@ -34,7 +35,8 @@ def test_copies_are_held_out_together():
     exact = np.repeat(chips, 4, 0)
     noisy = exact + 0.01 * np.random.default_rng(0).normal(size=exact.shape)
     assert lo.fit_detector("knn", noisy, groups=np.arange(4000) // 4, alpha=0.05).is_outlier(fresh).mean() < 0.09
-    assert lo.fit_detector("knn", noisy, alpha=0.05).is_outlier(fresh).mean() > 0.5
+    assert lo.fit_detector("knn", noisy, alpha=0.05).is_outlier(fresh).mean() < 0.09
+    assert lo.fit_detector("knn", noisy, groups=np.arange(4000), alpha=0.05).is_outlier(fresh).mean() > 0.5
     assert lo.fit_detector("knn", exact, alpha=0.05).is_outlier(fresh).mean() < 0.09
 
 
@@ -143,6 +145,44 @@ def test_a_users_file_that_is_named_like_a_detectors_is_kept(tmp_path, name):
     with pytest.raises(ValueError, match="holds other files"):
         lo.fit_detector("knn", draw(200, 1)).save(tmp_path)
     assert (tmp_path / name).read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["detector.json", "index0.npy", "arrays.npz"])
+def test_a_swapped_file_or_one_changed_bit_is_noticed(tmp_path, name):
+    for seed in (1, 2):
+        lo.fit_detector("knn", draw(200, seed)).save(tmp_path / str(seed))
+    own, other = (next((tmp_path / seed).rglob(name)) for seed in "12")
+    flipped = bytearray(own.read_bytes())
+    flipped[flipped.index(b'"alpha": 0.01') + 12 if name == "detector.json" else 1000] ^= 2
+    for content in (other.read_bytes(), flipped):
+        own.write_bytes(content)
+        with pytest.raises(ValueError, match="damaged"):
+            lo.load_detector(tmp_path / "1")
+
+
+def save_in_turn(folder, count):
+    detectors = [lo.fit_detector("knn", draw(200, seed)) for seed in (1, 2)]
+    for turn in range(count):
+        detectors[turn % 2].save(folder)
+
+
+def test_loading_while_another_process_saves_gives_one_whole_detector(tmp_path):
+    new, found = draw(1, 3), set()
+    save_in_turn(tmp_path, 1)
+    (saver := CONTEXT.Process(target=save_in_turn, args=(tmp_path, 300))).start()
+    while saver.is_alive():
+        found.add(((detector := lo.load_detector(tmp_path)).threshold, detector.score(new)[0]))
+    assert saver.exitcode == 0 and len(found) == 2
+
+
+def test_a_path_may_start_at_home_and_may_not_be_a_loop(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (detector := lo.fit_detector("knn", draw(200, 1))).save("~/detector")
+    assert (tmp_path / "detector").is_dir() and lo.load_detector("~/detector").threshold == detector.threshold
+    (tmp_path / "loop").symlink_to("loop")
+    for call in (detector.save, lo.load_detector):
+        with pytest.raises(ValueError, match="loop of symbolic links"):
+            call(tmp_path / "loop/detector")
 
 
 class Trap:

@@ -29,8 +29,7 @@ def placed(request, monkeypatch):
 
 
 def fitted(text, reference, **arguments):
-    method, options = parse_method(text)
-    return lo.fit_detector(method, reference, **options, **arguments)
+    return lo.fit_detector(text, reference, **arguments)
 
 
 @every_detector
@@ -40,6 +39,69 @@ def test_matches_its_float64_definition(text, count, placed):
     expected = getattr(references, method)(draw(count, 1, dtype=float), draw(99, 3, dtype=float), **options)
     found = fitted(text, placed(draw(count, 1)), calibration=placed(draw(99, 2))).score(placed(draw(99, 3)))
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=5e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("text", ["mahalanobis", "mahalanobis:normalize:relative", "vim", "layered_knn"])
+def test_matches_it_too_with_far_more_columns_than_rows(text, placed):
+    def widened(count, seed, dtype=np.float32):
+        record = draw(count, seed, dtype=dtype)
+        noise = np.random.default_rng(seed).normal(size=(count, 100)).astype(np.float32)
+        return replace(
+            record, features=np.hstack([record.features, noise]), head=(np.pad(HEAD[0], ((0, 100), (0, 0))), HEAD[1])
+        )
+
+    method, options = parse_method(text)
+    expected = getattr(references, method)(widened(17, 1, float), widened(99, 3, float), **options)
+    found = fitted(text, placed(widened(17, 1)), calibration=widened(99, 2)).score(placed(widened(99, 3)))
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=5e-5 * np.abs(expected).max())
+
+
+def test_vim_finds_the_small_axes_of_a_falling_spectrum(placed):
+    rng = np.random.default_rng(0)
+    rows = (1 + rng.normal(size=(699, 64)) / np.arange(1, 65) ** 1.5 @ rng.normal(size=(64, 64)) / 8).astype("f")
+    head = rng.normal(size=(64, 4)), np.ones(4)
+    reference, new = (lo.Embedding(x, x @ head[0] + 1, head=head) for x in np.split(rows.astype(float), [600]))
+    found = lo.fit_detector("vim", placed(rows[:600]), head=head, calibration=rows[600:]).score(rows[600:])
+    np.testing.assert_allclose(found, expected := references.vim(reference, new), atol=1e-3 * np.ptp(expected))
+
+
+@pytest.mark.parametrize("method", ["mahalanobis", "vim", "subspace", "knn"])
+def test_memory_grows_with_the_width_and_not_its_square(method):
+    rows = np.random.default_rng(0).standard_normal((220, 30_000), np.float32)
+    tracemalloc.start()
+    detector = lo.fit_detector(method, rows[:200], labels=np.arange(200) % 2, head=(rows[:2], None))
+    flagged, peak = detector.is_outlier(rows[200:]), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * rows.nbytes and flagged.mean() < 0.3
+
+
+def test_too_many_rows_and_columns_at_once_are_refused(monkeypatch):
+    monkeypatch.setattr("latent_ood.kernels.moments._MOST_FACTORED", 20)
+    with pytest.raises(ValueError, match="at most 20 rows or as many columns"):
+        lo.fit_detector("mahalanobis", draw(200, 1))
+
+
+@pytest.mark.parametrize("text", ["mahalanobis", "mahalanobis:relative", "mahalanobis:shrinkage=0.3"])
+@pytest.mark.parametrize("count", [17, 400])
+def test_a_columns_unit_and_origin_change_no_mahalanobis_score(text, count, placed):
+    def scores(units, origin):
+        reference, held_out, new = (placed(x.features[:, 1:12] * units + origin) for x in records)
+        return fitted(text, reference, labels=records[0].labels, calibration=held_out).score(new)
+
+    records = draw(count, 1), draw(99, 2), draw(99, 3, known=False)
+    units = np.float32(10) ** np.random.default_rng(0).uniform(-8, 8, 11).astype(np.float32)
+    np.testing.assert_allclose(scores(units, 5 * units), scores(np.float32(1), np.float32(0)), rtol=2e-3, atol=1e-2)
+
+
+@pytest.mark.parametrize("odd", ["nothing", "a constant column", "a column that tells the class"])
+def test_mahalanobis_sees_a_small_column_beside_large_ones(odd):
+    rng, labels = np.random.default_rng(0), np.arange(4000) % 2
+    extra = {"nothing": np.empty((4000, 0)), "a constant column": np.full(4000, 0.3)}.get(odd, 7.1 * labels)
+    rows = np.column_stack([rng.normal(size=(4000, 3)) * [1e4, 1, 1e-2], extra]).astype(np.float32)
+    detector = lo.fit_detector("mahalanobis", rows[:3000], labels=labels[:3000])
+    assert detector.is_outlier(rows[3000:]).mean() < 0.025
+    for column in range(2, rows.shape[1]):
+        assert detector.is_outlier(rows[3000:] + np.float32(0.1) * np.eye(rows.shape[1], dtype="f")[column]).all()
 
 
 @every_detector

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from scipy.sparse.csgraph import minimum_spanning_tree
@@ -7,6 +9,7 @@ from sklearn.metrics import balanced_accuracy_score
 import latent_ood as lo
 from latent_ood.calibration.thresholds import algorithm1_threshold, conformal_threshold, cross_fitted_thresholds
 from latent_ood.metrics import mean_class_accuracy
+from latent_ood.parallel import usable_cores
 from latent_ood.studies.shift.analysis import choose_instances
 
 
@@ -59,6 +62,28 @@ def test_henze_penrose_matches_scipys_tree(shift):
     starts, ends = minimum_spanning_tree(cdist(points, points)).nonzero()
     expected = 1 - ((starts < 120) != (ends < 120)).sum() * 200 / (2 * 120 * 80)
     assert lo.henze_penrose(points[:120], points[120:]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_henze_penrose_on_clusters_larger_than_the_neighbours_it_remembers(seed):
+    rng = np.random.default_rng(seed)
+    count = rng.integers(2, 900)
+    points = 9 * rng.normal(size=(12, 4))[rng.integers(12, size=count)] + rng.normal(size=(count, 4))
+    size = np.clip((points[:, 0] + rng.normal(size=count) < 0).sum(), 1, count - 1)
+    points = points[np.argsort(points[:, 1] + 3 * rng.normal(size=count))]
+    starts, ends = minimum_spanning_tree(cdist(points, points)).nonzero()
+    expected = 1 - ((starts < size) != (ends < size)).sum() * count / (2 * size * (count - size))
+    assert lo.henze_penrose(points[:size], points[size:]) == pytest.approx(max(0, expected))
+
+
+def test_henze_penrose_takes_little_memory_and_refuses_too_many_rows():
+    first, second = np.random.default_rng(0).normal(size=(2, 3000, 8))
+    tracemalloc.start()
+    found, peak = lo.henze_penrose(first, second), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found < 0.05 and peak < 6000**2 * 8 / 4 * max(1, usable_cores() / 2)
+    with pytest.raises(ValueError, match="limit is 100000"):
+        lo.henze_penrose(np.zeros((100_000, 1)), [[1.0]])
 
 
 def test_henze_penrose_limits():

@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,10 @@ from latent_ood.detectors.scoring import Decisions, compiled_decide, decide
 from latent_ood.devices import is_jax, is_on_device, is_traced, jax_arrays, placed_like, pytree, use_jax
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
+from latent_ood.files import as_path
 from latent_ood.io import detector_folder
 from latent_ood.io.arrays import as_array
-from latent_ood.io.records import as_record, in_order, permuted
+from latent_ood.io.detector_input import as_inputs
 from latent_ood.kernels.arrays import Array, namespace
 
 
@@ -97,23 +97,11 @@ class Detector:
         if self.settings.has_model and self.attached.model is None:
             raise InputError("this detector left its model behind when it passed through JAX; save the original")
         self._require_single()
-        detector_folder.write(Path(path), (self.settings, self.fitted, self.calibration, self.attached))
+        detector_folder.write(as_path(path), (self.settings, self.fitted, self.calibration, self.attached))
 
     def checked(self, features: Any, logits: Any = None, labelled: bool = False) -> Embedding:
         """The inputs as the method takes them."""
-        inputs, widths = as_record(features, labelled, logits=logits), dict(self.settings.widths)
-        if "features" in inputs.matrices():
-            inputs.features = in_order(inputs.features, inputs.columns, self.settings.columns)
-        if inputs.logits is not None and logits is None:
-            inputs.logits = permuted(inputs.logits, inputs.logit_columns, self.settings.logit_columns)
-        inputs.columns = inputs.logit_columns = None
-        if not len(inputs):
-            empty = {name: np.empty((0, width), np.float32) for name, width in widths.items()}
-            inputs = Embedding(empty.pop("features", inputs.features), empty.pop("logits", None), empty)
-        for name, matrix in inputs.matrices().items():
-            if matrix.shape[1] != (width := widths.get(name, matrix.shape[1])):
-                raise InputError(f"{name} is {matrix.shape[1]} wide, but the detector was fitted on {width}")
-        return replace(inputs, head=self.fitted.head)
+        return as_inputs(self.settings, self.fitted.head, features, logits, labelled)
 
     def decisions_of(self, inputs: Embedding, wanted: tuple[str, ...] = Decisions._fields) -> Decisions:
         """Of checked inputs: on a device if they or the detector are there, and otherwise on the host."""
@@ -195,4 +183,4 @@ def _named(numbers: Array, names: Any) -> Array:
 
 def load_detector(path: str | os.PathLike[str]) -> Detector:
     """Opens what `Detector.save` or `detect fit` wrote. It runs no code from the folder."""
-    return Detector(*detector_folder.read(Path(path)))
+    return Detector(*detector_folder.read(as_path(path)))

@@ -12,6 +12,8 @@ from latent_ood.kernels.arrays import Array
 from latent_ood.kernels.divergence import divergence
 from latent_ood.kernels.knn import BLOCK_SIZE, Index, checked_ranks, is_count
 
+_MOST_DIVERGENCE_ROWS = 100_000
+
 
 def kth_neighbor_distance(
     queries: Any | None,
@@ -62,11 +64,14 @@ def henze_penrose(first: Any, second: Any) -> float:
     """The Henze-Penrose divergence of two point sets: 0 for one distribution, 1 for separable ones.
 
     It is 1 - R (m + n) / (2 m n), clipped at 0, where R counts the edges that join the two sets in the Euclidean
-    minimum spanning tree of all points (Friedman and Rafsky). Time grows as (m + n)².
+    minimum spanning tree of all points (Friedman and Rafsky). Memory grows as m + n, and time as its square,
+    so the two sets may have 100,000 rows in all.
     """
     first, second = as_rows(first, "first"), as_rows(second, "second")
     if first.shape[1] != second.shape[1]:
         raise InputError(f"the sets are {first.shape[1]} and {second.shape[1]} wide")
     if not len(first) or not len(second):
         raise InputError("each set needs at least one row")
+    if (count := len(first) + len(second)) > _MOST_DIVERGENCE_ROWS:
+        raise InputError(f"the sets have {count} rows, and the limit is {_MOST_DIVERGENCE_ROWS}; give a sample of each")
     return divergence(first, second)

@@ -1,29 +1,26 @@
 """From features to a calibrated `Detector`."""
 
 import warnings
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from latent_ood.api.detector import Detector
-from latent_ood.calibration import held_out as held_out_rows
+from latent_ood.calibration.held_out import Split, given_part, group_numbers, held_out_part
 from latent_ood.calibration.scales import Scales
-from latent_ood.detectors import find_method
+from latent_ood.detectors import find_method, parse_method
 from latent_ood.detectors.common import option
 from latent_ood.detectors.parts import Attachments, Fitted, Settings, as_tuple
 from latent_ood.detectors.scoring import fit_state, strata_of
-from latent_ood.devices import is_traced
 from latent_ood.embedding import Embedding
-from latent_ood.errors import InputError
-from latent_ood.io.records import as_head, as_names, as_record, class_numbers
+from latent_ood.errors import InputError, named_as
+from latent_ood.io.detector_input import as_inputs, as_reference, labelled_source
 from latent_ood.kernels.knn import Index
 from latent_ood.kernels.moments import class_means
-from latent_ood.kernels.rows import sampled_rows, unit_rows
+from latent_ood.kernels.rows import unit_rows
 from latent_ood.parallel import plain_blas
-
-_MOST_SOURCE_ROWS = 10_000
 
 
 def fit_detector(
@@ -45,9 +42,13 @@ def fit_detector(
     """Fits a detector that flags at most `alpha` of new in-distribution data, in expectation.
 
     Args:
+        method: a name, or a name with options as in "mahalanobis:normalize".
         features: [n, width], a DataFrame, a dict of these arguments, or the record that `embed` returns. JAX arrays on
             an accelerator are fitted there, in float32.
-        groups: a name for each row. Rows of one group are held out together, and count as one.
+        labels: a class for each row. -1 or -100 beside other classes means that the row has none.
+        logits: or probabilities or their logarithms, which the methods that need raw logits refuse.
+        groups: a name for each row. Rows of one group are held out together, and count as one. Without it, rows that
+            are near copies of each other are a group.
         head: the last layer's (weights, bias), in Flax's layout or PyTorch's.
         calibration: like `features`, but of images that neither the network nor `features` includes. Without it, a
             fifth of the groups, or as many as `alpha` needs, is left out of the fit and used instead.
@@ -56,111 +57,69 @@ def fit_detector(
         threshold_rule: "algorithm1" takes the shift paper's threshold for `knn`, which promises no rate.
         options: the method's own, such as `k`.
     """
-    module, _ = find_method(method, options), option("alpha", alpha, 0, 1)
+    method, written = parse_method(method)
+    module, _ = find_method(method, options := written | options), option("alpha", alpha, 0, 1)
     alpha = float(str(alpha) if isinstance(alpha, np.floating) else alpha)  # as a float32, 0.01 is a little less
-    seed = int(option("seed", seed, -1, 2**32, whole=True))
+    seed, by_direction = option("seed", seed, -1, 2**32, whole=True), not getattr(module, "IGNORES_UNITS", False)
     if threshold_rule not in ("conformal", "algorithm1"):
         raise InputError(f"threshold_rule must be conformal or algorithm1, not {threshold_rule!r}")
     if threshold_rule == "algorithm1" and (method != "knn" or calibration is not None or per_class):
         raise InputError("Algorithm 1 is one threshold for knn, from the reference itself and no calibration")
-    reference = whole = as_record(features, labels=labels, logits=logits, groups=groups, head=head, classes=classes)
-    if not len(reference) or not reference.matrices():
-        raise InputError("there are no rows to fit")
-    if any(map(is_traced, reference.matrices().values())):
-        raise InputError("fit_detector chooses rows by their values, so it must be called outside jit, vmap and grad")
-    reference.head = None if reference.head is None else as_head(reference.head, reference)
-    reference.ids = np.arange(len(reference)) if reference.ids is None else reference.ids
+    given = {"labels": labels, "logits": logits, "groups": groups, "head": head, "classes": classes}
+    whole, settings = as_reference(Settings(method, alpha, threshold_rule), features, **given)
 
-    if calibration is None and threshold_rule == "conformal":
-        reference.groups = held_out_rows.groups_of_copies(whole) if whole.groups is None else whole.groups
-        strata = None if not per_class else whole.labels if whole.labels is not None else _predicted(whole)
-        left_out = held_out_rows.rows_to_leave_out(whole, alpha, seed, strata)
-        reference, held_out = whole[~left_out], whole[left_out]
-    with plain_blas() if reference.features.shape[1] < 1024 else nullcontext():  # small factorizations gain nothing
-        state = fit_state(method, reference, **options)
-    classes = _class_names(whole)
-    threshold_classes, means = _classes_to_calibrate(reference) if per_class else (None, None)
-    settings = Settings(
-        method,
-        alpha,
-        threshold_rule,
-        tuple((name, matrix.shape[1]) for name, matrix in reference.matrices().items()),
-        classes=as_tuple(classes),
-        threshold_classes=as_tuple(threshold_classes),
-        columns=as_tuple(reference.columns),
-        logit_columns=as_tuple(reference.logit_columns if logits is None else None),
-        has_model=reference.model is not None,
-    )
-    fitted = Fitted(state, reference.head, means)
-    uncalibrated = Detector(settings, fitted, {})
     if threshold_rule == "algorithm1":
-        held_out, scores = replace(reference, groups=None, labels=None), module.leave_one_out(state)
+        split = Split(whole, replace(whole, groups=None, labels=None))
     elif calibration is None:
-        scores = uncalibrated.decisions_of(held_out, ("score",)).score
+        split = held_out_part(whole, alpha, seed, _classes_of_rows(whole) if per_class else None, by_direction)
     else:
-        try:
-            held_out = held_out_rows.unseen_part(uncalibrated.checked(calibration, labelled=True), reference, alpha)
-            scores = uncalibrated.decisions_of(held_out, ("score",)).score
-        except InputError as error:
-            raise InputError(f"calibration: {error}") from error
-    calibrated = {
-        "scores": np.asarray(scores, float),
-        "groups": held_out_rows.group_numbers(held_out),
-        "strata": np.asarray(strata_of(fitted, held_out, len(settings.threshold_classes or [None])), int),
-    }
-    ids = reference.ids if hasattr(module, "search") else None
-    detector = Detector(
-        settings,
-        fitted._replace(scales=Scales.of(settings, **calibrated)),
-        calibrated,
-        Attachments(options, ids, reference.model, _labelled_source(held_out, classes)),
-    )
-    if method == "knn" and scores.max() < 1e-3:
+        with named_as("calibration"):
+            split = given_part(
+                whole, as_inputs(settings, whole.head, calibration, None, True), alpha, seed, by_direction
+            )
+    with plain_blas() if whole.features.shape[1] < 1024 else nullcontext():  # small factorizations gain nothing
+        fitted = Fitted(fit_state(method, split.reference, **options), whole.head)
+    if per_class:
+        names, means = _classes_to_calibrate(split.reference, settings)
+        settings, fitted = settings._replace(threshold_classes=as_tuple(names)), fitted._replace(class_means=means)
+
+    with named_as("calibration") if calibration is not None else nullcontext():
+        held_out = _calibration(Detector(settings, fitted, {}), split)
+    if method == "knn" and held_out["scores"].max(initial=0) < 1e-3 < len(split.items):
         warnings.warn(
             "the calibration rows are all but copies of reference rows, so most new data may be flagged", stacklevel=2
         )
-    return detector
+    ids = split.reference.ids if hasattr(module, "search") else None
+    attached = Attachments(options, ids, whole.model, labelled_source(split.items, settings.classes))
+    return Detector(settings, fitted._replace(scales=Scales.of(settings, **held_out)), held_out, attached)
 
 
-def _predicted(record: Embedding) -> np.ndarray:
+def _calibration(detector: Detector, split: Split) -> dict[str, np.ndarray]:
+    def scores(rows: Embedding) -> np.ndarray:
+        if detector.settings.threshold_rule == "algorithm1":
+            return np.asarray(find_method(detector.method).leave_one_out(detector.fitted.state), float)
+        return np.asarray(detector.decisions_of(rows, ("score",)).score, float)
+
+    def strata(rows: Embedding) -> np.ndarray:
+        return np.asarray(strata_of(detector.fitted, rows, len(detector.settings.threshold_classes or [None])), int)
+
+    by_item = {"scores": scores(split.items), "groups": group_numbers(split.items), "strata": strata(split.items)}
+    return by_item | ({"row_scores": scores(split.rows), "row_strata": strata(split.rows)} if split.rows else {})
+
+
+def _classes_of_rows(record: Embedding) -> np.ndarray:
+    if record.labels is not None:
+        return record.labels
     if not record.has_logits:
         raise InputError("thresholds per class need labels, logits or head")
     return np.asarray(record.need("logits").argmax(1))
 
 
-def _classes_to_calibrate(reference: Embedding) -> tuple[np.ndarray, Index | None]:
+def _classes_to_calibrate(reference: Embedding, settings: Settings) -> tuple[Any, Index | None]:
     """Their names, and their means if there are labels."""
     if reference.labels is not None and "features" in reference.matrices():
-        names, _, means = class_means(unit_rows(reference.features), reference.labels)
+        labelled = reference.labelled()
+        names, _, means = class_means(unit_rows(labelled.features), labelled.labels)
         return names, Index(means.astype(np.float32))
-    _predicted(reference[:0])
-    classes = _class_names(reference)
-    return np.arange(reference[:0].need("logits").shape[1]) if classes is None else classes, None
-
-
-def _class_names(record: Embedding) -> np.ndarray | None:
-    if not record.has_logits:
-        return None
-    if record.classes is not None:
-        return as_names(record.classes, record[:0].need("logits").shape[1])
-    if record.labels is not None:
-        with suppress(InputError):  # the labels need not be the classifier's classes
-            sample = record[np.r_[: len(record) : 1 + len(record) // 2000, np.unique(record.labels, True)[1]]]
-            return class_numbers(sample.labels, np.asarray(sample.need("logits")))[1]
-    return None
-
-
-def _labelled_source(held_out: Embedding, classes: np.ndarray | None) -> dict[str, np.ndarray]:
-    """Empty unless the held-out rows are labelled with the classifier's own classes."""
-    if classes is None or held_out.labels is None or not held_out.has_logits:
-        return {}
-    sample = held_out[sampled_rows(len(held_out), _MOST_SOURCE_ROWS)]
-    logits = np.asarray(sample.need("logits"))
-    try:
-        return {
-            "features": np.asarray(sample.features),
-            "logits": logits,
-            "labels": class_numbers(sample.labels, logits, classes)[0],
-        }
-    except InputError:
-        return {}
+    _classes_of_rows(replace(reference[:0], labels=None))
+    return settings.classes or range(reference[:0].need("logits").shape[1]), None

@@ -1,103 +1,141 @@
-"""Choosing the rows that a detector calibrates on: ones that neither it nor the network has seen."""
+"""Choosing the rows that a detector calibrates on: ones that neither it nor the network has seen, nor a copy of.
+
+Rows that are alike may be copies of one item, which new data will not hold, or may recur by nature, as a blank image
+does. Nothing in the data tells which. So the detector is calibrated on both readings, and keeps the stricter.
+"""
 
 import math
 import warnings
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
+from latent_ood.calibration.copies import find_copies
 from latent_ood.calibration.thresholds import calibration_size
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
-from latent_ood.kernels.rows import row_identities
 
 _HELD_OUT_SHARE = 0.2
+
+
+class Split(NamedTuple):
+    reference: Embedding
+    items: Embedding  # no copy of which is in the reference; each of its `groups` counts once
+    rows: Embedding | None = None  # if there are copies: rows as they come, each with its full weight
 
 
 def group_numbers(record: Embedding) -> np.ndarray:
     return np.arange(len(record)) if record.groups is None else np.unique(record.groups, return_inverse=True)[1]
 
 
-def _own_matrix(record: Embedding) -> np.ndarray:
-    return next(iter(record.matrices().values()))
-
-
-def _recurs(identities: np.ndarray) -> np.ndarray:
-    """Marks rows that new data will repeat too, such as a blank image's: very common ones, or the only few repeated."""
-    _, index, sizes = np.unique(identities, return_inverse=True, return_counts=True)
-    typical = np.median(sizes)
-    unusual = sizes > max(2, 5 * typical - 3)
-    are_few = unusual.sum() <= 5 and sizes[unusual].sum() <= 0.15 * len(index)
-    return (unusual if are_few else sizes > max(20, len(index) / 100, 5 * typical))[index]
-
-
-def groups_of_copies(record: Embedding) -> np.ndarray:
-    """Identical rows are copies of one item, unless they recur by nature: then each must keep its full weight."""
-    [identities] = row_identities(_own_matrix(record))
-    _, first, index = np.unique(identities, return_index=True, return_inverse=True)
-    return np.where(_recurs(identities), np.arange(len(record)), first[index])
-
-
-def rows_to_leave_out(record: Embedding, alpha: float, seed: int, classes: np.ndarray | None = None) -> np.ndarray:
-    """Marks a fifth of the groups, or as many as `alpha` needs; with `classes`, of each class."""
-    groups, needed = group_numbers(record), calibration_size(alpha)
-    count = groups.max() + 1
-    order = np.random.RandomState(seed).permutation(count)
+def held_out_part(record: Embedding, alpha: float, seed: int, classes: np.ndarray | None, by_direction: bool) -> Split:
+    """Leaves a fifth of the items out of the fit, or as many as `alpha` needs; with `classes`, of each class."""
+    needed, rng = calibration_size(alpha), np.random.RandomState(seed)
+    fewest = needed + needed // 10 + 1
+    copies = find_copies([record], by_direction) if record.groups is None else None
+    distinct, items = copies or (group_numbers(record),) * 2
+    if (count := _count(distinct)) < fewest:
+        note = f" ({len(record)} rows, but a group or copies of a row count once)" * (count < len(record))
+        raise InputError(
+            f"alpha={alpha} needs {needed} independent rows to calibrate on and {fewest - needed} more to fit, "
+            f"not {count}{note}; raise alpha, or give calibration"
+        )
+    items = np.unique(items, return_inverse=True)[1]
+    order = _in_random_order(items, alpha if copies else 1, rng)
     if record.seen is not None:
-        order = order[~np.isin(order, groups[record.seen])]
-        if len(order) < needed:
+        order = order[~np.isin(order, items[record.seen])]
+        if (unseen := _count(distinct[np.isin(items, order)])) < needed:
             raise InputError(
-                f"alpha={alpha} needs {needed} images that the network did not train on, and there are {len(order)}; "
+                f"alpha={alpha} needs {needed} images that the network did not train on, and there are {unseen}; "
                 "give others as calibration"
             )
-    if count <= needed + needed // 10:
-        copies = f" ({len(record)} rows, but a group or copies of a row count once)" if count < len(record) else ""
-        raise InputError(
-            f"alpha={alpha} needs {needed} independent rows to calibrate on and {1 + needed // 10} more to fit, "
-            f"not {count}{copies}; raise alpha, or give calibration"
-        )
-    if count < 1.5 * needed:
+    if fewest <= (count := _count(items)) < 1.5 * needed:
         warnings.warn(
             f"alpha={alpha} takes {needed} of the {count} independent rows to calibrate on, so few are left to fit and "
             "outliers may be missed; raise alpha, or give calibration",
             stacklevel=3,
         )
     if classes is None:
-        return np.isin(groups, order[: max(needed, math.floor(_HELD_OUT_SHARE * count))])
-    # With a margin, since rows are calibrated by the class that they are assigned, and some are assigned another.
-    chosen = []
-    for name in np.unique(classes):
-        own = order[np.isin(order, groups[classes == name])]
-        chosen.append(own[: min(len(own) - 1, max(math.ceil(1.25 * needed), math.floor(_HELD_OUT_SHARE * len(own))))])
-    return np.isin(groups, np.concatenate(chosen))
+        chosen = order[: max(needed, math.floor(_HELD_OUT_SHARE * count)) if count >= fewest else count // 2]
+    else:
+        # With a margin, since rows are calibrated by the class that they are assigned, and some are assigned another.
+        owns = (order[np.isin(order, items[classes == name])] for name in np.unique(classes))
+        chosen = np.concatenate(
+            [x[: min(len(x) - 1, max(math.ceil(1.25 * needed), math.floor(_HELD_OUT_SHARE * len(x))))] for x in owns]
+        )
+    left_out = np.isin(items, chosen)
+    split = Split(record[~left_out], _counted(record[left_out], items[left_out], distinct[left_out], alpha))
+    if not copies:
+        return split
+    is_copied = np.bincount(items)[items] > 1
+    return split._replace(rows=record[np.where(is_copied, rng.rand(len(items)) < len(chosen) / count, left_out)])
 
 
-def unseen_part(calibration: Embedding, reference: Embedding, alpha: float) -> Embedding:
-    """Given calibration data, less the images that the network trained on and the rows that are in the reference."""
-    usable = np.ones(len(calibration), bool) if calibration.seen is None else ~calibration.seen
-    if usable.sum() < min(len(usable), calibration_size(alpha)):
+def given_part(reference: Embedding, calibration: Embedding, alpha: float, seed: int, by_direction: bool) -> Split:
+    """Given calibration data, less the images that the network trained on and the copies of reference rows.
+
+    If that leaves too few, some of the copies stay, and the rows that they are copies of leave the reference.
+    """
+    needed = calibration_size(alpha)
+    if calibration.seen is not None and calibration.seen.any():
+        if (~calibration.seen).sum() < min(len(calibration), needed):
+            raise InputError(
+                f"the network trained on {calibration.seen.sum()} of the {len(calibration)} calibration images, and "
+                f"alpha={alpha} needs {needed} others"
+            )
+        calibration = calibration[~calibration.seen]
+    are_grouped = reference.groups is not None and calibration.groups is not None
+    if not len(calibration) or (are_grouped and not np.isin(calibration.groups, reference.groups).any()):
+        return Split(reference, calibration)
+
+    if not (copies := find_copies([reference, calibration], by_direction)):
+        if are_grouped:
+            message = "calibration and features share group names; if those are the same items, too much is flagged"
+            warnings.warn(message, stacklevel=3)
+        return Split(reference, calibration)
+    distinct, (theirs, own) = copies.distinct, np.split(copies.items, [len(reference)])
+    repeats = (distinct[len(reference) :] < len(reference)).sum()
+    if repeats > len(calibration) / 2 and _count(distinct[: len(reference)]) > len(reference) / 2:
         raise InputError(
-            f"the network trained on {(~usable).sum()} of the {len(usable)} calibration images, and alpha={alpha} "
-            f"needs {calibration_size(alpha)} others"
+            f"{repeats} of {len(calibration)} calibration rows are also in features; they must be held out"
         )
-    if (
-        all(x.groups is not None for x in (calibration, reference))
-        and np.isin(calibration.groups, reference.groups).any()
-    ):
+
+    kept, usable = np.ones(len(reference), bool), ~np.isin(own, theirs)
+    if _count(own[usable]) < needed and not usable.all():
+        order = _in_random_order(theirs, alpha, np.random.RandomState(seed))
+        most = min(max(needed, math.floor(_HELD_OUT_SHARE * len(order))), len(order) * 9 // 10)
+        kept = ~np.isin(theirs, order[np.isin(order, own)][:most])
+        usable = ~np.isin(own, theirs[kept])
         warnings.warn(
-            "calibration and features share group names; if those are the same items, too much is flagged", stacklevel=3
+            f"calibration holds copies of reference rows, so {(~kept).sum()} of those are left out of the fit; if the "
+            "network trained on them, give other images",
+            stacklevel=3,
         )
-    if shared := [name for name in reference.matrices() if name in calibration.matrices()]:
-        own, others = row_identities(calibration.need(shared[0]), reference.need(shared[0]))
-        others.sort()
-        repeats = others[np.searchsorted(others[:-1], own)] == own
-        # A few repeats are in the nature of real data, and data that is mostly repeats will repeat here too.
-        if repeats.sum() > len(own) / 50 and (others[1:] != others[:-1]).mean() > 0.5:
-            if repeats.mean() > 0.5:
-                raise InputError(
-                    f"{repeats.sum()} of {len(own)} calibration rows are also in features; they must be held out"
-                )
-            usable &= ~repeats | _recurs(np.concatenate([own, others]))[: len(own)]
-        if calibration.groups is None and len(np.unique(own)) < 0.9 * len(own):
-            calibration = replace(calibration, groups=groups_of_copies(calibration))
-    return calibration if usable.all() else calibration[usable]
+    counted = calibration[usable]
+    if calibration.groups is None:
+        counted = _counted(counted, own[usable], distinct[len(reference) :][usable], alpha)
+    return Split(reference if kept.all() else reference[kept], counted, calibration)
+
+
+def _in_random_order(items: np.ndarray, most_share: float, rng: np.random.RandomState) -> np.ndarray:
+    """Items with over that share of the rows come last: if one recurs by nature, the reference had better hold it."""
+    names, sizes = np.unique(items, return_counts=True)
+    order = rng.permutation(len(names))
+    return names[order[np.argsort(sizes[order] > max(1, most_share * len(items)), kind="stable")]]
+
+
+def _counted(held_out: Embedding, items: np.ndarray, distinct: np.ndarray, alpha: float) -> Embedding:
+    """Grouped by item, unless the items are too few for `alpha`. No threshold keeps it then, and rows come nearest."""
+    if (count := _count(items)) < calibration_size(alpha) <= _count(distinct):
+        warnings.warn(
+            f"the calibration rows are copies of only {count} items, and alpha={alpha} needs {calibration_size(alpha)}: "
+            f"about {1 / (count + 1):.1%} of new items may be flagged",
+            stacklevel=4,
+        )
+        items = distinct
+    return replace(held_out, groups=items)
+
+
+def _count(names: np.ndarray) -> int:
+    return len(np.unique(names))

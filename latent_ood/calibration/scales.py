@@ -18,13 +18,23 @@ class Scales(NamedTuple):
     limits: Array  # [strata]: a score above its stratum's is an outlier
 
     @classmethod
-    def of(cls, settings: Settings, scores: np.ndarray, groups: np.ndarray, strata: np.ndarray) -> "Scales":
-        """It raises if a stratum has too few items for the false-alarm rate."""
-        raised, whose = (
-            _ties_raised(scores, groups),
-            [f" of class {x}" for x in settings.threshold_classes or ()] or [""],
-        )
+    def of(
+        cls,
+        settings: Settings,
+        scores: np.ndarray,
+        groups: np.ndarray,
+        strata: np.ndarray,
+        row_scores: np.ndarray | None = None,
+        row_strata: np.ndarray | None = None,
+    ) -> "Scales":
+        """It raises if a stratum has too few items. `row_scores` are a second calibration, by rows."""
+        whose = [f" of class {name}" for name in settings.threshold_classes or ()] or [""]
+        raised = _ties_raised(scores, groups)
         scales = [ConformalScale.of(raised[strata == index], groups[strata == index]) for index in range(len(whose))]
+        if row_scores is not None:
+            raised = _ties_raised(row_scores, np.arange(len(row_scores)))
+            for index in np.unique(row_strata):
+                scales[index] = scales[index].stricter_of(ConformalScale.of(raised[row_strata == index]))
         if settings.threshold_rule == "algorithm1":
             limits = [algorithm1_threshold(scores, settings.alpha)]
         else:

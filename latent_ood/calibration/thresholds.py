@@ -54,6 +54,12 @@ class ConformalScale(NamedTuple):
         weights = weights.round(8)  # sums of thirds must come out whole
         return cls(scores[order], (1 + weights[::-1]) / (len(sizes) + 1), len(sizes))
 
+    def stricter_of(self, other: "ConformalScale") -> "ConformalScale":
+        """The larger p-value of the two, up to the largest score of both. Above that it is this scale's."""
+        scores = np.sort(np.concatenate([self.scores, other.scores]))
+        own, others = (scale.levels[np.searchsorted(scale.scores, scores)] for scale in (self, other))
+        return ConformalScale(scores, np.append(np.maximum(own, others), self.levels[-1]), self.groups)
+
     def threshold(self, alpha: float, which: str = "") -> float:
         """The largest score whose p-value exceeds α. At most α of new data like it is above, in expectation."""
         if self.groups < (needed := calibration_size(alpha)):

@@ -3,7 +3,8 @@
 A method is a module with `fit(reference, **options)`, which returns a `State`, and `score(state, inputs)`. Both are
 pure and take a checked `Embedding`. They compute with whichever library its arrays belong to, NumPy or JAX, and never
 branch on a value, so both can be traced. A larger score always means more outlying. A method that finds neighbours also
-has `search(state, inputs)`, for the scores and each input's nearest reference row.
+has `search(state, inputs)`, for the scores and each input's nearest reference row. It may set `NEEDS_RAW_LOGITS`, if
+probabilities will not do, and `IGNORES_UNITS`, if a column's unit means nothing to it.
 """
 
 import importlib
@@ -42,7 +43,7 @@ def find_method(name: str, options: Any = ()) -> ModuleType:
 
 def parse_method(text: str) -> tuple[str, dict[str, Any]]:
     """A method with its options, as flags and configs write it: `knn:k=10`, `layered_knn:layers=features+stage2`."""
-    name, *pairs = text.split(":")
+    name, *pairs = str(text).split(":")
     options = {key: _value(value) for key, _, value in (pair.partition("=") for pair in pairs)}
     find_method(name, options)
     return name, options

@@ -5,6 +5,8 @@ from latent_ood.embedding import Embedding
 from latent_ood.kernels.arrays import Array
 from latent_ood.kernels.rows import map_rows
 
+NEEDS_RAW_LOGITS = True
+
 
 def fit(reference: Embedding, *, temperature: float = 1.0) -> State:
     return State(temperature=option("temperature", temperature, 0))

@@ -13,7 +13,7 @@ from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
 from latent_ood.kernels.arrays import Array, namespace, root
 from latent_ood.kernels.knn import Index, checked_ranks
-from latent_ood.kernels.moments import class_means, scatter
+from latent_ood.kernels.moments import class_means, is_wide, scatter
 from latent_ood.kernels.rows import map_rows, unit_rows
 
 
@@ -24,11 +24,12 @@ def fit(reference: Embedding, *, layers: Mapping[str, float] | Sequence[str] | N
     if not weights:
         raise InputError("layers must name at least one layer")
     [k] = checked_ranks([k], len(reference))
-    labels = np.zeros(len(reference)) if reference.labels is None else reference.labels
+    labelled = reference.labelled()
+    labels = np.zeros(len(labelled)) if labelled.labels is None else labelled.labels
     state = State(k=k, layers=tuple(weights))
     state["weights"] = np.array([option("a layer's weight", weight, 0) for weight in weights.values()])
     for name in weights:
-        rows = unit_rows(reference.need(name))
+        rows = unit_rows(labelled.need(name))
         state[f"{name}/mean"] = rows.mean(0, float)
         state[f"{name}/basis"], state[f"{name}/damping"] = _within_class_whitening(rows, labels)
         state[f"{name}/reference"] = Index(_whitened(state, name, reference))
@@ -61,7 +62,7 @@ def score(state: State, inputs: Embedding) -> Array:
 def _within_class_whitening(rows: Array, labels: np.ndarray) -> tuple[Array, Array]:
     """The axes of the pooled covariance, and how much of each to remove. Its mean variance is the shrinkage."""
     xp, (_, index, means) = namespace(rows), class_means(rows, labels)
-    if len(rows) < rows.shape[1]:
+    if is_wide(rows):
         _, spread, basis = xp.linalg.svd(rows - means[index], full_matrices=False)
         variances = xp.square(spread)
     else:

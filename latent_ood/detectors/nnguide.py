@@ -9,6 +9,8 @@ from latent_ood.kernels.arrays import Array, namespace
 from latent_ood.kernels.knn import Index, checked_ranks
 from latent_ood.kernels.rows import map_rows, squared_norms, unit_rows
 
+NEEDS_RAW_LOGITS = True
+
 
 def fit(reference: Embedding, *, k: int = 10) -> State:
     [k] = checked_ranks([k], len(reference))

@@ -22,11 +22,12 @@ class Settings(NamedTuple):
     method: str
     alpha: float
     threshold_rule: str
-    widths: tuple[tuple[str, int], ...]  # of the arrays that it was fitted on
+    widths: tuple[tuple[str, int], ...] = ()  # of the arrays that it was fitted on
     classes: Names = None  # the logits'
     threshold_classes: Names = None  # those with a threshold of their own
     columns: Names = None  # the features' names in a table
     logit_columns: Names = None
+    logits_form: str | None = None  # as they were given; None in format 1, which took them as they came
     has_model: bool = False
 
 

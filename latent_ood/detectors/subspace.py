@@ -7,7 +7,8 @@ from latent_ood.kernels.subspace import class_directions, spectral_discrepancy
 
 
 def fit(reference: Embedding) -> State:
-    return State(directions=class_directions(reference.need("features"), reference.need("labels")))
+    labelled = reference.labelled()
+    return State(directions=class_directions(labelled.need("features"), labelled.need("labels")))
 
 
 def score(state: State, inputs: Embedding) -> Array:

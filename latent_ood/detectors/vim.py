@@ -2,8 +2,8 @@
 
 from latent_ood.detectors.common import State, by_class, log_sum_exp, option
 from latent_ood.embedding import Embedding
-from latent_ood.kernels.arrays import Array, namespace, resolution, root
-from latent_ood.kernels.moments import mean_row, scatter, typical_size
+from latent_ood.kernels.arrays import Array, double_precision, namespace, resolution, root
+from latent_ood.kernels.moments import is_wide, mean_row, scatter, typical_size
 from latent_ood.kernels.rows import map_rows, squared_norms
 
 
@@ -13,15 +13,21 @@ def fit(reference: Embedding, *, dimension: int | None = None) -> State:
     xp, most, unit = namespace(rows), min(rows.shape), typical_size(rows)
     dimension = most // 2 if dimension is None else option("dimension", dimension, 0, most, whole=True)
     origin, mean = _origin(head.weights.astype(float), head.bias), mean_row(rows)
-    offset = (mean - origin) / unit
-    moments = scatter(rows, mean, unit=unit)[0] + xp.outer(offset, offset)
-    outside = xp.linalg.eigh(moments)[1][:, : rows.shape[1] - dimension]
-    state = State(origin=origin.astype(rows.dtype), outside=outside.astype(rows.dtype))
+    state = State(origin=origin.astype(rows.dtype))
+    if is_wide(rows):
+        _, spread, axes = xp.linalg.svd((rows.astype(float) - origin) / unit, full_matrices=False)
+        state["inside"], total = axes[:dimension].T.astype(rows.dtype), squared_norms(spread) / len(rows)
+    else:
+        covariance, offset = scatter(rows, mean, unit=unit)[0], (mean - origin) / unit
+        with double_precision(rows):  # the axes that matter are the small ones, which float32 would mix
+            moments = covariance + xp.outer(*[offset.astype(float)] * 2)
+            state["outside"] = xp.linalg.eigh(moments)[1][:, : rows.shape[1] - dimension].astype(rows.dtype)
+        total = covariance.trace() + squared_norms(offset)
     logit, residual = map_rows(
         lambda x: xp.column_stack([by_class(head(x)).max(1), _residual(state, x)]), rows, least=512
     ).mean(0)
     # A residual at the level of rounding, as from features of low rank, must not be blown up to the logits' size.
-    residual = xp.maximum(residual, 1e-4 * unit * xp.sqrt(moments.trace()))
+    residual = xp.maximum(residual, 1e-4 * unit * xp.sqrt(total))
     return State(state, weight=xp.asarray(abs(logit) / xp.where(residual == 0, 1, residual)))
 
 
@@ -41,4 +47,7 @@ def _origin(weights: Array, bias: Array) -> Array:
 
 
 def _residual(state: State, rows: Array) -> Array:
-    return root(squared_norms((rows - state["origin"]) @ state["outside"]))
+    points = rows - state["origin"]
+    if "outside" in state:
+        return root(squared_norms(points @ state["outside"]))
+    return root(squared_norms(points - points @ state["inside"] @ state["inside"].T))

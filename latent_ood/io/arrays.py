@@ -1,5 +1,6 @@
 """From whatever holds numbers to a checked matrix."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,17 @@ def as_rows(values: Any, name: str) -> np.ndarray:
 def as_points(values: Any, name: str) -> Array:
     """A finite [rows, width] matrix: float32 if that holds its type exactly, otherwise the widest float.
 
-    One that is on a device stays there. If it is traced, its values cannot be checked.
+    Axes of length 1, as a pooling layer leaves, are dropped. A matrix on a device stays there. If it is traced, its
+    values cannot be checked.
     """
     rows = values if is_on_device(values) else as_array(values, name)
+    if rows.dtype == object:  # such as a column of vectors
+        rows = as_array(rows.tolist(), name)
     if not np.can_cast(rows.dtype, np.float64):
-        raise InputError(f"{name} must hold real numbers, not {rows.dtype}")
+        cause = ", which is what np.save makes of bfloat16; save it as float32" * (rows.dtype == "V2")
+        raise InputError(f"{name} must hold real numbers, not {rows.dtype}{cause}")
+    if rows.ndim > 2 and (width := math.prod(rows.shape[1:])) == max(rows.shape[1:]):
+        rows = rows.reshape(len(rows), width)
     if rows.ndim != 2 or rows.shape[1] == 0:
         raise InputError(f"{name} must have the shape [rows, width], not {list(rows.shape)}")
     dtype = np.float32 if np.can_cast(rows.dtype, np.float32) else float
@@ -46,6 +53,11 @@ def as_array(values: Any, name: str) -> np.ndarray:
         raise InputError(f"this call needs the values of {name}, so it must be made outside jit, vmap and grad")
     if isinstance(values, list | tuple) and values and hasattr(values[0], "detach"):
         values = [as_array(each, name) for each in values]
+    if isinstance(values, list | tuple) and any(map(_has_mask, values)):
+        values = np.ma.stack(values)
+    if _has_mask(values) and np.any(values.mask):
+        row = f" in row {np.argwhere(values.mask)[0, 0]}" if values.ndim else ""
+        raise InputError(f"{name} has a masked value{row}; fill it in, or drop the row")
     if hasattr(values, "detach"):  # PyTorch's, which may carry a gradient or a type that NumPy lacks
         values = values.detach().cpu()
         values = values.float() if values.is_floating_point() and values.element_size() < 4 else values
@@ -55,6 +67,10 @@ def as_array(values: Any, name: str) -> np.ndarray:
         return np.asarray(values)
     except (ValueError, TypeError) as error:
         raise InputError(f"{name} is not a matrix: {error}") from error
+
+
+def _has_mask(values: Any) -> bool:
+    return isinstance(values, np.ndarray) and hasattr(values, "mask")
 
 
 def as_scores(*sets: Any, traceable: bool = False) -> tuple[Array, Array]:

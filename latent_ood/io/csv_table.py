@@ -16,7 +16,7 @@ import pandas as pd
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
 from latent_ood.io.columns import assign_roles, from_frame, require_plain_features, usual_role, with_hints
-from latent_ood.io.records import counts_up
+from latent_ood.io.names import counts_up
 
 _NUMBER = re.compile(r"[-+−]?((\d+[.,]?\d*|[.,]\d+)(e[-+−]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
 # With thousands separators, or an accountant's minus. They are refused, and must not pass for ids or headings instead.

@@ -1,15 +1,16 @@
 """A detector on disk: `detector.json`, and a folder of NumPy arrays that it names.
 
 Replacing the JSON file is the one step that swaps an old detector for a new one. Neighbour indexes have a file each,
-which is memory-mapped when read.
+which is memory-mapped when read. From format 2, the JSON file has a checksum of itself and of every other file.
 """
 
+import hashlib
 import itertools
 import json
 import secrets
 import shutil
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from latent_ood.errors import InputError
 from latent_ood.files import replacing, require_ours, write_arrays, write_json
 from latent_ood.kernels.knn import Index
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MARKER = "detector.json"
 
 _ARRAYS = "arrays-" + "[0-9a-f]" * 8
@@ -64,10 +65,11 @@ def write(folder: Path, parts: Parts) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         try:
-            header = {"format_version": FORMAT_VERSION, "arrays": data.name}
-            description = header | stored(_fields(*parts))
+            description = stored(_fields(*parts))
             write_arrays(data / "arrays.npz", small)
-            write_json(folder / MARKER, description)
+            checksums = _checksums(description, data, (path.name for path in data.iterdir()))
+            header = {"format_version": FORMAT_VERSION, "arrays": data.name, "checksums": checksums}
+            write_json(folder / MARKER, header | description)
         except BaseException:
             if not (folder / MARKER).exists() or data.name.encode() not in (folder / MARKER).read_bytes():
                 shutil.rmtree(data if existed else folder, ignore_errors=True)
@@ -77,17 +79,34 @@ def write(folder: Path, parts: Parts) -> None:
 
 
 def read(folder: Path) -> Parts:
-    if not (folder / MARKER).is_file():
+    if not (marker := folder / MARKER).is_file():
         raise InputError(f"{folder} is not a saved detector: it has no {MARKER}")
-    try:
-        description = json.loads((folder / MARKER).read_bytes())
-        if (version := description.pop("format_version")) == FORMAT_VERSION:
-            return _parts(_restored(description, folder / Path(description.pop("arrays")).name))
-    except (ValueError, KeyError, TypeError, AttributeError, OSError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"the detector {folder} is damaged: {error!r}") from error
+    while True:
+        text = marker.read_bytes()
+        try:
+            description = json.loads(text)
+            if (version := description.pop("format_version")) not in range(1, FORMAT_VERSION + 1):
+                break
+            data, stated = folder / Path(description.pop("arrays")).name, description.pop("checksums", {})
+            if version > 1 or stated:
+                found = _checksums(description, data, stated.keys() - {MARKER})
+                if changed := [name for name in found if found[name] != stated.get(name)]:
+                    raise ValueError(f"{changed[0]} is not as it was saved")
+            return _parts(_restored(description, data))
+        except (ValueError, KeyError, TypeError, AttributeError, OSError, EOFError, zipfile.BadZipFile) as error:
+            if marker.read_bytes() == text:  # or else another process has just replaced it, and removed these arrays
+                raise InputError(f"the detector {folder} is damaged: {error!r}") from error
     raise InputError(
-        f"{folder} has format version {version}, and this release reads {FORMAT_VERSION}: upgrade latent_ood"
+        f"{folder} has format version {version}, and this release reads up to {FORMAT_VERSION}: upgrade latent_ood"
     )
+
+
+def _checksums(description: dict[str, Any], data: Path, names: Iterable[str]) -> dict[str, str]:
+    found = {MARKER: hashlib.sha256(json.dumps(description).encode()).hexdigest()}
+    for name in sorted(names):
+        with (data / Path(name).name).open("rb") as file:
+            found[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return found
 
 
 def _restored(description: dict[str, Any], data: Path) -> dict[str, Any]:
@@ -111,6 +130,7 @@ def _fields(settings: Settings, fitted: Fitted, calibration: dict[str, Any], att
         **{name: getattr(settings, name) for name in ("method", "alpha", "threshold_rule", "columns", "logit_columns")},
         **vars(attached),
         "widths": dict(settings.widths),
+        "logits_form": settings.logits_form,
         "classes": None if settings.classes is None else np.array(settings.classes),
         "state": {name: x if isinstance(x, Index) else np.asarray(x) for name, x in fitted.state.items()},
         "head": fitted.head,
@@ -135,6 +155,7 @@ def _parts(fields: dict[str, Any]) -> Parts:
         threshold_classes=as_tuple(calibration.pop("names", None)),
         columns=as_tuple(fields.pop("columns")),
         logit_columns=as_tuple(fields.pop("logit_columns", None)),
+        logits_form=fields.pop("logits_form", None),
         has_model=fields["model"] is not None,
     )
     state = State({name: as_setting(value) for name, value in fields.pop("state").items()})

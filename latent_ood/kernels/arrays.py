@@ -25,6 +25,11 @@ def full_precision(*arrays: Array) -> AbstractContextManager[Any]:
     return use_jax().default_matmul_precision("highest") if any(map(is_jax, arrays)) else nullcontext()
 
 
+def double_precision(array: Array) -> AbstractContextManager[Any]:
+    """Makes `float` float64 in JAX too. It is for small matrices, and what leaves it must be cast back."""
+    return use_jax().enable_x64(True) if is_jax(array) else nullcontext()
+
+
 def updated(array: Array, index: Any, values: Any) -> Array:
     """With `values` at `index`. NumPy's is changed in place, so it must be the caller's own."""
     if is_jax(array):

@@ -1,13 +1,19 @@
 """Means and covariances of rows. The host sums a block at a time into float64, and a device sums all at once."""
 
+from collections.abc import Callable
 from functools import reduce
+from operator import iadd
+from typing import Any
 
 import numpy as np
 
 from latent_ood.devices import is_jax
+from latent_ood.errors import InputError
 from latent_ood.kernels.arrays import Array, namespace
 from latent_ood.kernels.rows import blocks, class_members, magnitudes, squared_norms
 from latent_ood.parallel import in_parallel, usable_cores
+
+_MOST_FACTORED = 16_384  # rows or columns; a square of them takes 2 GB
 
 
 def mean_row(rows: Array, chosen: np.ndarray | None = None) -> Array:
@@ -34,28 +40,61 @@ def typical_size(rows: Array) -> Array:
     return magnitudes(rows[:: 1 + len(rows) // 64].reshape(1, -1))[0, 0]
 
 
+def column_spreads(rows: Array, means: Array, index: np.ndarray) -> Array:
+    """How far each column strays from its class's mean when it does: √(Σ r⁴ / Σ r²), or 0 if it never does.
+
+    The deviation would be tiny for a unit that seldom fires, and make much of every firing.
+    """
+    xp, sample = namespace(rows), rows[:: 1 + len(rows) // 64]
+    units = xp.where(sample.any(0), magnitudes(sample.T)[:, 0], typical_size(rows))
+
+    def of_residuals(residuals: Array) -> tuple[Array, None]:
+        residuals *= residuals
+        return xp.stack(
+            [xp.ones(len(residuals), rows.dtype) @ residuals, xp.einsum("ij,ij->j", *[residuals] * 2)]
+        ), None
+
+    (second, fourth), _ = _summed(of_residuals, rows, means, index, units, max(64, 2**17 // rows.shape[1]))
+    return units * xp.sqrt(fourth / xp.where(second > 0, second, 1))
+
+
 def scatter(rows: Array, centers: Array, index: np.ndarray | None = None, unit: Array = 1) -> tuple[Array, Array]:
     """The mean outer product of rows less their center, and their squared distances from it, in `unit` squared."""
-    centers = centers.astype(rows.dtype)
+    size = max(512, 2 * rows.shape[1])
+    products, squares = _summed(lambda x: (x.T @ x, squared_norms(x)), rows, centers, index, unit, size)
+    return products / len(rows), namespace(rows).concat(squares).astype(float)
 
-    def of_part(part: slice) -> tuple[Array, Array]:
+
+def is_wide(rows: Array) -> bool:
+    """Whether to factor the rows themselves, since their covariance would be far larger. It raises if both are large."""
+    if min(rows.shape) > _MOST_FACTORED:
+        raise InputError(
+            f"this method takes at most {_MOST_FACTORED} rows or as many columns, not {len(rows)} by {rows.shape[1]}"
+        )
+    return rows.shape[1] > min(4 * len(rows), _MOST_FACTORED)
+
+
+def _summed(
+    function: Callable[[Array], tuple[Array, Any]], rows: Array, centers: Array, index: Any, unit: Array, size: int
+) -> tuple[Array, list[Any]]:
+    """Of blocks of `size` rows less their center, in `unit`: the sum of the first results, and a list of the second."""
+    centers, unit = centers.astype(rows.dtype), namespace(rows).asarray(unit, rows.dtype)
+
+    def of_part(part: slice) -> tuple[Array, Any]:
         residuals = rows[part] - (centers if index is None else centers[index[part]])
         residuals /= unit
-        return residuals.T @ residuals, squared_norms(residuals)
+        return function(residuals)
+
+    def of_lane(parts: list[slice]) -> tuple[Array, list[Any]]:
+        total, others = None, []
+        with np.errstate(all="ignore"):
+            for own, other in map(of_part, parts):
+                total = own.astype(float) if total is None else iadd(total, own)
+                others.append(other)
+        return total, others
 
     if is_jax(rows):
-        products, squares = of_part(slice(None))
-        return products.astype(float) / len(rows), squares.astype(float)
-
-    def total(parts: list[slice]) -> np.ndarray:
-        summed = np.zeros((rows.shape[1],) * 2)
-        with np.errstate(all="ignore"):
-            for part in parts:
-                products, squares[part] = of_part(part)
-                summed += products
-        return summed
-
-    squares = np.empty(len(rows))
-    parts, lanes = blocks(len(rows), max(512, 2 * rows.shape[1])), min(usable_cores(), 8)
-    summed = reduce(np.add, in_parallel(total, [parts[lane::lanes] for lane in range(min(lanes, len(parts)))]))
-    return summed / len(rows), squares
+        return of_lane([slice(None)])
+    parts = blocks(len(rows), size)
+    lanes = in_parallel(of_lane, [parts[some] for some in blocks(len(parts), -(-len(parts) // min(usable_cores(), 8)))])
+    return reduce(iadd, (total for total, _ in lanes)), [other for _, others in lanes for other in others]

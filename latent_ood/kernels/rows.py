@@ -1,12 +1,14 @@
 """Transforming matrices whose rows are points, a block at a time."""
 
+import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from latent_ood.devices import is_jax
+from latent_ood.errors import InputError
 from latent_ood.kernels.arrays import Array, namespace, root
 from latent_ood.parallel import in_parallel
 
@@ -57,12 +59,25 @@ def map_rows(
     sample = apply(slice(1))
     shape = (count, *sample.shape[1:])
     if count * sample.nbytes > _MOST_COPIED_BYTES and is_mapped(rows):
-        with tempfile.TemporaryFile() as file:
-            result: np.ndarray = np.asarray(np.memmap(file, sample.dtype, "w+", shape=shape))
-    else:
-        result = np.empty(shape, sample.dtype)
+        results = (result for some in blocks(len(parts), 32) for result in in_parallel(apply, parts[some]))
+        return _through_a_file(results, shape, sample.dtype)
+    result = np.empty(shape, sample.dtype)
     in_parallel(lambda part: result.__setitem__(part, apply(part)), parts)
     return result
+
+
+def _through_a_file(parts: Iterable[np.ndarray], shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Written before it is mapped: on a full disk, a write to a mapping would kill the process."""
+    try:
+        with tempfile.TemporaryFile() as file:
+            file.writelines(np.ascontiguousarray(part).data for part in parts)
+            file.flush()
+            return np.asarray(np.memmap(file, dtype, "r+", shape=shape))
+    except OSError as error:
+        size = f"{math.prod(shape) * dtype.itemsize / 1e9:.1f} GB"
+        raise InputError(
+            f"cannot write {size} in {tempfile.gettempdir()}: {error}; set TMPDIR to another folder"
+        ) from error
 
 
 def squared_norms(rows: Array) -> Array:

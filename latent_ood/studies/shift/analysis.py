@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 from ml_collections import ConfigDict
 
-from latent_ood.api.distances import henze_penrose, kth_neighbor_distance
+from latent_ood.api.distances import kth_neighbor_distance
 from latent_ood.calibration.thresholds import algorithm1_threshold, conformal_threshold, cross_fitted_thresholds
 from latent_ood.detectors import parse_method
 from latent_ood.embedding import Embedding, combine
 from latent_ood.errors import InputError
+from latent_ood.kernels.divergence import divergence
 from latent_ood.kernels.rows import unit_rows
 from latent_ood.metrics import auroc, mean_class_accuracy, risk_by_coverage
 from latent_ood.studies.embeddings import fitted_scores, for_scoring
@@ -74,7 +75,7 @@ def seed_rows(
     for test in data.tests:
         sides = [embeddings[each.name].features[_one_row_a_chip(each.ids)] for each in (test, data.reference)]
         size = min(*map(len, sides), analysis.divergence_size)
-        yield Row("divergence", henze_penrose(*(unit_rows(x[:size]) for x in sides)), seed, test.name, "henze_penrose")
+        yield Row("divergence", divergence(*(unit_rows(x[:size]) for x in sides)), seed, test.name, "henze_penrose")
 
     correct = _correct(data, embeddings)
     for (method, k), own in scores.items():

@@ -1,0 +1,103 @@
+"""What a detector is fitted on and what it scores, checked against each other."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from latent_ood.detectors import find_method
+from latent_ood.detectors.parts import Settings, as_tuple
+from latent_ood.devices import is_traced
+from latent_ood.embedding import Embedding, Head
+from latent_ood.errors import InputError
+from latent_ood.io.heads import as_head
+from latent_ood.io.labels import as_names, class_numbers, unlabelled_rows
+from latent_ood.io.logits import LOGITS, as_logits, form_of, with_both_classes
+from latent_ood.io.names import in_order, permuted
+from latent_ood.io.records import as_record
+from latent_ood.kernels.rows import sampled_rows
+
+_MOST_SOURCE_ROWS = 10_000
+
+
+def as_reference(settings: Settings, features: Any, **given: Any) -> tuple[Embedding, Settings]:
+    """The record, and the settings with what new input must have in common with it."""
+    record = as_record(features, **given)
+    if not len(record) or not record.matrices():
+        raise InputError("there are no rows to fit")
+    if any(map(is_traced, record.matrices().values())):
+        raise InputError("fit_detector chooses rows by their values, so it must be called outside jit, vmap and grad")
+    record.logits, form = _logits(record, settings.method, LOGITS)
+    record.head = None if record.head is None else as_head(record.head, record, form)
+    record.ids = np.arange(len(record)) if record.ids is None else record.ids.copy()
+    count = record[:0].need("logits").shape[1] if record.has_logits else 0
+    if record.labels is not None:
+        record.unlabelled = unlabelled_rows(record.labels, record.classes, count)
+        if record.unlabelled is not None and record.unlabelled.all():
+            record.labels = record.unlabelled = None
+    return record, settings._replace(
+        widths=tuple((name, matrix.shape[1]) for name, matrix in record.matrices().items()),
+        classes=as_tuple(_class_names(record, count) if count else None),
+        columns=as_tuple(record.columns),
+        logit_columns=as_tuple(record.logit_columns),
+        logits_form=form,
+        has_model=record.model is not None,
+    )
+
+
+def as_inputs(settings: Settings, head: Head | None, features: Any, logits: Any, labelled: bool) -> Embedding:
+    inputs = as_record(features, labelled, settings.columns or (), logits=logits)
+    if "features" in inputs.matrices():
+        inputs.features = in_order(inputs.features, inputs.columns, settings.columns)
+    if inputs.logits is not None:
+        inputs.logits = permuted(inputs.logits, inputs.logit_columns, settings.logit_columns)
+        inputs.logits, _ = _logits(inputs, settings.method, settings.logits_form)
+    inputs.columns = inputs.logit_columns = None
+    widths = dict(settings.widths)
+    if not len(inputs):
+        empty = {name: np.empty((0, width), np.float32) for name, width in widths.items()}
+        inputs = Embedding(empty.pop("features", inputs.features), empty.pop("logits", None), empty)
+    for name, matrix in inputs.matrices().items():
+        if matrix.shape[1] != (width := widths.get(name, matrix.shape[1])):
+            raise InputError(f"{name} is {matrix.shape[1]} wide, but the detector was fitted on {width}")
+    return replace(inputs, head=head)
+
+
+def labelled_source(held_out: Embedding, classes: Any) -> dict[str, np.ndarray]:
+    """Rows to estimate accuracy from. It is empty unless they are labelled with the classifier's own classes."""
+    if classes is None or held_out.labels is None or not held_out.has_logits:
+        return {}
+    labelled = replace(held_out, unlabelled=unlabelled_rows(held_out.labels, classes)).labelled()
+    sample = labelled[sampled_rows(len(labelled), _MOST_SOURCE_ROWS)]
+    logits = np.asarray(sample.need("logits"))
+    try:
+        labels = class_numbers(sample.labels, logits, classes)[0] if len(sample) else None
+    except InputError:
+        labels = None
+    return {} if labels is None else {"features": np.asarray(sample.features), "logits": logits, "labels": labels}
+
+
+def _logits(record: Embedding, method: str, expected: str | None) -> tuple[Any, str]:
+    """As logits, with the form that they came in. With none `expected`, or from a model of ours, they are logits."""
+    if record.logits is None or not record.logits.size:
+        return record.logits, LOGITS
+    if expected is None or record.model is not None:
+        return with_both_classes(record.logits), LOGITS
+    if (form := form_of(record.logits, expected)) != LOGITS and getattr(find_method(method), "NEEDS_RAW_LOGITS", False):
+        raise InputError(
+            f"the logits are {form}, and {method} reads the size that a softmax removes; "
+            "give the last layer's raw output, or use msp or gen"
+        )
+    return as_logits(record.logits, form), form
+
+
+def _class_names(record: Embedding, count: int) -> np.ndarray | None:
+    if record.classes is not None:
+        return as_names(record.classes, count)
+    if record.labels is None:
+        return None
+    sample = record[np.r_[: len(record) : 1 + len(record) // 2000, np.unique(record.labels, True)[1]]].labelled()
+    try:
+        return class_numbers(sample.labels, np.asarray(sample.need("logits")))[1]
+    except InputError:  # the labels need not be the classifier's classes
+        return None

@@ -1,0 +1,79 @@
+"""Matching labels to a classifier's classes."""
+
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from latent_ood.errors import InputError
+
+_NO_LABEL = ("-1", "-100")  # scikit-learn's mark, and PyTorch's
+
+
+def unlabelled_rows(labels: np.ndarray, classes: Any = None, count: int = 0) -> np.ndarray | None:
+    """Marks the rows whose label is -1 or -100, or gives None.
+
+    That is a class after all in labels of ±1, among the `classes`, or if `count` logits leave a column for it.
+    """
+    names, index = np.unique(labels, return_inverse=True)
+    texts = list(map(name_text, names.tolist()))
+    known = set() if classes is None else set(map(name_text, as_names(classes, len(classes)).tolist()))
+    marks = np.array([text in _NO_LABEL and text not in known for text in texts], bool)
+    has_column = classes is None and len(texts) == count and str(count - 1) not in texts
+    is_signed = classes is None and sorted(texts) == ["-1", "1"]
+    return marks[index] if marks.any() and not has_column and not is_signed else None
+
+
+def name_text(name: Any) -> str:
+    """A class as text, by which 3, 3.0 and "3" are one."""
+    return str(int(name) if isinstance(name, float) and name.is_integer() else name)
+
+
+def as_names(classes: Any, count: int) -> np.ndarray:
+    """The logits' names, from a sequence, or from a dict of either direction: `id2label` or `class_to_idx`."""
+    if isinstance(classes, Mapping):
+        names_first = not any(isinstance(key, Integral) for key in classes) and all(
+            isinstance(value, Integral) for value in classes.values()
+        )
+        by_column = {str(a): b for a, b in (map(reversed, classes.items()) if names_first else classes.items())}
+        if by_column.keys() != set(map(str, range(len(classes)))):
+            raise InputError("classes, as a dict, must pair each name with a column number from 0")
+        classes = [by_column[str(column)] for column in range(len(classes))]
+    if len(classes) != count:
+        raise InputError(f"classes has {len(classes)} names for {count} logits")
+    return np.asarray(list(classes))
+
+
+def class_numbers(labels: np.ndarray, logits: np.ndarray, classes: Any = None) -> tuple[np.ndarray, np.ndarray]:
+    """Each label's column of the logits, and the columns' names.
+
+    Labels that are not among `classes` are columns if they are whole numbers within range. Without `classes`, any
+    others take the columns in sorted order.
+    """
+    names, index = np.unique(labels, return_inverse=True)
+    count, whole = logits.shape[1], names.dtype.kind in "iuf" and bool((names == names.round()).all())
+    are_columns = whole and names.min() >= 0 and names.max() < count
+    if classes is not None:
+        classes = as_names(classes, count)
+        columns = {name_text(name): column for column, name in enumerate(classes.tolist())}
+        if len(columns) < count:
+            raise InputError(f"classes must name each of the {count} logits once, and has {len(columns)} names")
+        unknown = [name for name in names.tolist() if name_text(name) not in columns]
+        if not unknown:
+            return np.array([columns[name_text(name)] for name in names.tolist()], int)[index], classes
+        are_columns = are_columns and len(unknown) == len(names) and not any(map(str.isdigit, columns))
+        if not are_columns or np.mean(logits.argmax(1) == labels) <= min(0.5, 2 / count):  # or another task's numbers
+            raise InputError(f"the label {unknown[0]!r} is none of the model's classes")
+    if are_columns:
+        return names.astype(int)[index], np.arange(count) if classes is None else classes
+    if len(names) != count:
+        raise InputError(f"there are {len(names)} labels for {count} logits; give classes, in the order of the logits")
+    confusion = np.zeros((count, count))
+    np.add.at(confusion, (index, logits.argmax(1)), np.bincount(index)[index] ** -0.5)  # so that rare classes count too
+    if confusion.trace() < 0.9 * confusion.max(1).sum():
+        from scipy.optimize import linear_sum_assignment
+
+        if confusion.trace() < 0.9 * confusion[linear_sum_assignment(confusion, maximize=True)].sum():
+            raise InputError("the labels, in sorted order, do not match the logits; give classes, in the logits' order")
+    return index, names

@@ -1,0 +1,130 @@
+"""The false-alarm rate and the power on data that holds copies which nobody has declared. All rows are synthetic."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import no_warnings
+
+import latent_ood as lo
+
+ALPHA = 0.05
+
+
+def items(count, seed, width=32):
+    return np.random.default_rng([seed, width]).standard_normal((count, width), np.float32)
+
+
+def frames(rows, count, noise, seed=0):
+    """`count` copies of each row: one number for all, or one for each."""
+    copies = np.repeat(rows, count, 0)
+    return copies + noise * np.random.default_rng(seed).standard_normal(copies.shape, np.float32)
+
+
+def mean_rate(fit, fresh):
+    return np.mean([fit(seed).is_outlier(fresh).mean() for seed in range(1, 7)])
+
+
+def drifting(rows):
+    steps = np.random.default_rng(0).standard_normal((len(rows), 12, rows.shape[1]), np.float32)
+    return (rows[:, None] + 0.05 * steps.cumsum(1)).reshape(-1, rows.shape[1])
+
+
+FORMS = {
+    "bursts": lambda rows: frames(rows, 6, 0.01),
+    "loose copies, shuffled": lambda rows: np.random.default_rng(0).permutation(frames(rows, 4, 0.2)),
+    "drifting clips": drifting,
+    "few long clips": lambda rows: frames(rows[:110], 30, 0.05),
+    "clips of any length": lambda rows: frames(rows, np.random.default_rng(0).zipf(1.7, len(rows)).clip(1, 200), 0.02),
+    "pairs among single rows": lambda rows: frames(rows, 1 + np.arange(len(rows)) % 2, 0.01),
+    "frames saved many times": lambda rows: frames(rows[:200], 3, 0.05).repeat(12, 0),
+    "other gains": lambda rows: frames(rows, 4, 0.01) * np.random.default_rng(0).uniform(0.5, 2, (4 * len(rows), 1)),
+}
+
+
+@no_warnings
+@pytest.mark.parametrize("form", FORMS)
+def test_copies_keep_the_rate(form):
+    rate = mean_rate(lambda seed: lo.fit_detector("knn", FORMS[form](items(400, seed)), alpha=ALPHA), items(1000, 0))
+    assert 0.3 * ALPHA < rate < 1.6 * ALPHA
+
+
+@pytest.mark.parametrize("method", ["knn", "mahalanobis"])
+def test_at_one_percent_and_with_fewer_items_than_columns(method):
+    rate = mean_rate(lambda seed: lo.fit_detector(method, frames(items(250, seed, 300), 6, 0.01)), items(1000, 0, 300))
+    assert rate < 0.025
+
+
+@pytest.mark.parametrize("unique_id", [False, True])
+def test_a_repeating_id_links_rows_that_lie_too_far_apart_to_tell(unique_id):
+    def fit(seed, ids=np.arange(1200) // 30):  # noqa: B008
+        table = pd.DataFrame(frames(items(40, seed), 30, 0.7)).add_prefix("f").assign(video_id=ids)
+        return lo.fit_detector("knn", table.assign(id=range(1200)) if unique_id else table, alpha=0.1)
+
+    assert (
+        mean_rate(fit, items(1000, 0))
+        < 0.2
+        < 0.9
+        < mean_rate(lambda seed: fit(seed, np.arange(1200) % 3), items(99, 0))
+    )
+
+
+@pytest.mark.parametrize("leaked", [0.3, 0.9, 1])
+@pytest.mark.filterwarnings("ignore:calibration holds copies")
+def test_calibration_that_holds_noisy_copies_of_the_reference(leaked):
+    def fit(seed):
+        reference, count = items(500, seed), round(150 * leaked)
+        calibration = np.concatenate([frames(reference[:count], 2, 0.01, seed), items(2 * (150 - count), seed + 50)])
+        return lo.fit_detector("knn", frames(reference, 2, 0.01), calibration=calibration, alpha=ALPHA)
+
+    assert 0.2 * ALPHA < mean_rate(fit, items(1000, 0)) < 1.3 * ALPHA
+
+
+def test_copies_within_the_calibration_count_once():
+    detector = lo.fit_detector("knn", items(500, 1), calibration=frames(items(199, 2), 5, 0.01))
+    assert detector.p_value(items(2000, 3)).min() == pytest.approx(1 / 200)
+
+
+def test_too_few_items_for_alpha_still_fit_and_say_what_to_expect():
+    with pytest.warns(UserWarning, match="copies of only 45 items"):
+        detector = lo.fit_detector("knn", frames(items(90, 1), 20, 0.01))
+    assert detector.is_outlier(items(1000, 0)).mean() < 0.1
+
+
+@no_warnings
+@pytest.mark.parametrize("share", [0.03, 0.15, 0.6])
+@pytest.mark.parametrize("noise", [0, 1e-3])
+@pytest.mark.parametrize("given", [False, True])
+def test_a_row_that_recurs_by_nature_is_not_flagged_and_costs_no_power(share, noise, given):
+    def draw(count, seed, blank):
+        rows = items(count, seed, 8) + 3 * np.eye(8, dtype=np.float32)[0]
+        return np.where(np.random.default_rng(seed).random((count, 1)) < share, blank + noise * rows, rows)
+
+    # For max_logit the blank row scores highest, and for knn it lies far from every other.
+    for method, key, blank in (("max_logit", "logits", np.full(8, -5)), ("knn", "features", 9 * np.eye(8)[1])):
+
+        def fit(seed, method=method, key=key, blank=blank):
+            calibration = {key: draw(400, seed + 50, blank)} if given else None
+            return lo.fit_detector(method, {key: draw(1000, seed, blank)}, calibration=calibration, alpha=0.02)
+
+        assert mean_rate(fit, {key: draw(2000, 0, blank)}) < 0.03
+    assert mean_rate(fit, items(300, 0, 8) - 3 * np.eye(8)[0]) > 0.9
+
+
+@no_warnings
+@pytest.mark.parametrize(
+    ("classes", "spread", "labelled"), [(1, 1, False), (10, 2e-3, False), (40, 0.01, False), (200, 0.01, True)]
+)
+def test_clean_and_collapsed_data_are_split_as_independent_rows(classes, spread, labelled):
+    labels = np.arange(3000) % classes
+    rows = items(classes, 1)[labels] + np.float32(spread) * items(3000, 2)
+    arguments = {"labels": labels if labelled else None}
+    found, expected = (lo.fit_detector("knn", rows, groups=x, **arguments) for x in (None, np.arange(3000)))
+    assert found.threshold == expected.threshold
+
+
+def test_both_calibrations_are_saved_with_thresholds_per_class(tmp_path):
+    labels = np.arange(2400) // 1200
+    rows = frames(items(600, 1), 4, 0.01) + 9 * labels[:, None]
+    (detector := lo.fit_detector("mahalanobis", rows, labels=labels, alpha=0.1, per_class=True)).save(tmp_path)
+    np.testing.assert_equal(lo.load_detector(tmp_path).decide(items(500, 0)), detector.decide(items(500, 0)))
+    assert detector.is_outlier(items(500, 0)).mean() < 0.2
