@@ -7,7 +7,7 @@ from latent_ood.accuracy import baselines
 from latent_ood.accuracy.batch import Batch, Estimate
 from latent_ood.accuracy.geometry import geometry
 from latent_ood.errors import InputError
-from latent_ood.io.batches import as_batch
+from latent_ood.io.accuracy_input import as_batch
 
 ESTIMATORS: dict[str, Callable[[Batch], Estimate]] = {
     "geometry": geometry,

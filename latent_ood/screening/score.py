@@ -83,7 +83,7 @@ def summary(detector: Detector, screened: Screened) -> list[str]:
 
 def _accuracy(source: dict[str, np.ndarray], sample: Embedding) -> str:
     from latent_ood.api.accuracy import estimate_accuracy
-    from latent_ood.io.batches import FEWEST_ROWS
+    from latent_ood.io.accuracy_input import FEWEST_ROWS
 
     for what, count in (("inputs", len(sample)), ("labelled calibration rows", len(source["labels"]))):
         if count < FEWEST_ROWS:

@@ -11,7 +11,7 @@ from latent_ood import shifts
 from latent_ood.api.accuracy import every_estimate
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
-from latent_ood.io.batches import FEWEST_ROWS
+from latent_ood.io.accuracy_input import FEWEST_ROWS
 from latent_ood.kernels.rows import sampled_rows
 from latent_ood.studies.embeddings import Images
 from latent_ood.studies.results import Row, to_frame
