@@ -173,7 +173,7 @@ def test_memory_follows_the_block_size_and_not_the_reference():
 
     small = temporary_bytes(2**14, 1024)
     assert temporary_bytes(2**20, 1024) < 1.2 * small < temporary_bytes(2**14, 8192) / 2
-    assert temporary_bytes(2**14, 1024, (16,)) < 3 * small
+    assert temporary_bytes(2**14, 1024, (16,)) < small + 4 * 16 * 2048 * 64 * 4  # a few copies of the queries
 
 
 def test_many_queries_in_tight_clusters_and_among_wide_ties(monkeypatch):
