@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+from pathlib import Path
 
 import platformdirs
 
@@ -18,11 +19,23 @@ def configure() -> None:
     It goes through JAX's own environment variables, so a user's take precedence and nothing waits for the import.
     """
     reuse_freed_memory()
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(platformdirs.user_cache_path("latent_ood") / "xla"))
+    cache = platformdirs.user_cache_path("latent_ood") / "xla"
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and _make_writable_folder(cache):  # or JAX warns at each program
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache)
+    # JAX would keep XLA's autotuning results there too, and XLA fails the compilation when it cannot write one.
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES", "none")
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     # A seed a core is faster than all cores on one seed: these convolutions are too small to share out.
     if "device_count" not in os.environ.get("XLA_FLAGS", ""):
         os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(min(usable_cores(), _MAX_CPU_DEVICES)))
+
+
+def _make_writable_folder(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK)
 
 
 def reuse_freed_memory() -> None:

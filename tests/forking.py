@@ -21,6 +21,7 @@ def _run(name, args, env, folder):
     # JAX is imported already, too early for the variables that the commands set.
     jax.config.update("jax_compilation_cache_dir", f"{env['XDG_CACHE_HOME']}/latent_ood/xla")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     jax.config.update("jax_num_cpu_devices", int(env.get("JAX_NUM_CPU_DEVICES", 2)))
     sys.argv = [name, *args]
     runpy.run_module(f"latent_ood.{name}", run_name="__main__")
