@@ -13,7 +13,7 @@ def main() -> None:
     parser = cli.Parser("train", __doc__)
     parser.add_config()
     parser.add_argument("--workdir", required=True, type=cli.folder, help="a new folder, or this run's to resume")
-    several = parser.add_argument_group("several processes", "Under srun or mpirun, JAX finds the first three itself.")
+    several = parser.add_argument_group("several processes", "Under srun or mpirun, none of these is needed.")
     several.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     several.add_argument("--num-processes", type=int)
     several.add_argument("--process-id", type=int)
@@ -23,10 +23,10 @@ def main() -> None:
     config, workdir = finalize(load_config(args.config), overrides), Workdir(args.workdir)
     workdir.check(config)
 
-    with cluster.joined(args.coordinator, args.num_processes, args.process_id, args.heartbeat) as processes:
+    with cluster.joined(args.coordinator, args.num_processes, args.process_id, args.heartbeat, workdir.path) as group:
         from latent_ood.studies.run import train
 
-        if report := train(config, workdir, processes):
+        if report := train(config, workdir, group):
             print(f"report: {report}")
 
 

@@ -16,5 +16,5 @@
 #SBATCH --requeue
 set -euo pipefail
 
-# Each task must see all of its node's GPUs: JAX gives it the one with its local number.
+# A node's tasks split its GPUs among themselves.
 srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" python -m latent_ood.train "$@"

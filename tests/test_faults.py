@@ -4,7 +4,6 @@ import os
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from conftest import ROOT
+from launching import each_mpirun, free_address, two_ranks
 from trees import TINY, flags, write_mstar
 
 from latent_ood.training import checkpoints
@@ -165,8 +165,7 @@ def test_tasks_abandoned_by_a_failed_write_print_nothing(environment):
 
 @pytest.fixture
 def coordinator():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"--coordinator=127.0.0.1:{server.getsockname()[1]}"
+    return f"--coordinator={free_address()}"
 
 
 def two_processes(command, coordinator, *arguments):
@@ -174,21 +173,21 @@ def two_processes(command, coordinator, *arguments):
     return [command("train", *shared, f"--process-id={index}", wait=False) for index in range(2)]
 
 
-def test_a_lost_process_ends_the_other_and_mpirun_finishes_the_run(
-    finished, arguments, command, environment, coordinator, tmp_path
-):
+def test_a_lost_process_ends_the_other(arguments, command, coordinator, tmp_path):
     first, second = two_processes(command, coordinator, f"--workdir={tmp_path}", *arguments)
     with first:
         with second:
             wait_until(lambda: checkpoints.saved_epochs(tmp_path / "checkpoints/seed_1"), first, second)
         result = first.result(timeout=90)
     assert result.returncode == 2 and "process 1 was lost" in result.stderr.splitlines()[-1]
-    if not shutil.which("mpirun"):
-        pytest.skip("Open MPI is not installed")
-    mpirun = ["mpirun", "-n", "2", "--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo"]
-    mpirun += ["--bind-to", "none"]  # on another number of cores, sums round otherwise
-    train = [sys.executable, "-m", "latent_ood.train", f"--workdir={tmp_path}", *arguments, coordinator]
-    result = subprocess.run([*mpirun, *train], env=environment, capture_output=True, text=True, timeout=300)
+
+
+@each_mpirun
+def test_plain_mpirun_finishes_a_killed_run(finished, arguments, command, environment, tmp_path, mpirun):
+    with command("train", f"--workdir={tmp_path}", *arguments, wait=False) as running:
+        wait_until(lambda: checkpoints.saved_epochs(tmp_path / "checkpoints/seed_1"), running)
+    train = [*two_ranks(mpirun), sys.executable, "-m", "latent_ood.train", f"--workdir={tmp_path}", *arguments]
+    result = subprocess.run(train, env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0 and result.stdout.count("report: ") == 1, result.stderr[-3000:]
     assert_same_run(tmp_path, finished)
 

@@ -1,8 +1,7 @@
-"""The one door to `jax.distributed`. Processes share a file system, and each trains seeds of its own."""
+"""What joined processes tell each other, through the coordinator's store of keys."""
 
 import itertools
 import os
-import signal
 import sys
 import threading
 import time
@@ -10,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
-from latent_ood.errors import InputError, Stopped
+from latent_ood.errors import InputError
 
 _SUCCESS = "."
 
@@ -44,6 +43,13 @@ class Cluster(NamedTuple):
             raise
         if failures := [(rank, text) for rank, text in sorted(outcomes.items()) if text != _SUCCESS]:
             raise InputError("process {} stopped: {}".format(*failures[0]))
+
+    def gather(self, topic: str, text: str) -> list[str]:
+        """Every process's `text`, by rank."""
+        self._tell(topic, text)
+        while len(texts := self._values(topic)) < self.size:
+            time.sleep(0.05)
+        return [texts[rank] for rank in range(self.size)]
 
     def others_failed(self) -> bool:
         return self.client is not None and bool(self._values("failed"))
@@ -87,47 +93,3 @@ def _through_coordinator() -> Iterator[None]:
         yield
     except RuntimeError:  # the coordinator lives in process 0
         _leave_without(0)
-
-
-def _stop(number: int, frame: Any) -> None:
-    raise Stopped(number)
-
-
-@contextmanager
-def joined(coordinator: str | None, size: int | None, index: int | None, timeout: int) -> Iterator[Cluster]:
-    """Under `srun` or `mpirun`, JAX finds whatever is not given. Otherwise, with no coordinator, this runs alone."""
-    launched = max(int(os.environ.get(name, 1)) for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")) > 1
-    if not launched and (coordinator, size, index) == (None, None, None):
-        yield Cluster()
-        return
-    if not launched and (coordinator is None or size is None or index is None or not 0 <= index < size):
-        raise InputError("without srun or mpirun, give --coordinator, --num-processes and a --process-id below that")
-    if timeout < 1:
-        raise InputError(f"--heartbeat must be at least 1, not {timeout}")
-    import jax
-    from jax._src.distributed import global_state  # its store of keys has no public name
-
-    jax.config.update("jax_cpu_collectives_implementation", None)  # nothing passes between seeds, so open no more ports
-    local = coordinator is not None and coordinator.startswith(("127.", "localhost:", "[::1]"))
-    try:
-        jax.distributed.initialize(
-            coordinator,
-            size,
-            index,
-            cluster_detection_method=None if launched else "deactivate",
-            coordinator_bind_address=coordinator if local else None,
-            initialization_timeout=max(5 * timeout, 60),
-            heartbeat_timeout_seconds=3 * timeout,
-        )
-    except (ValueError, RuntimeError) as error:
-        raise InputError(f"cannot join the other processes: {error}") from error
-    signal.signal(signal.SIGTERM, _stop)  # JAX's handler only takes note, and none would end process 0 too soon
-    cluster, leaving = Cluster(jax.process_index(), jax.process_count(), global_state.client), threading.Event()
-    watcher = threading.Thread(target=cluster.watch, args=(timeout, leaving), daemon=True)
-    watcher.start()
-    try:
-        yield cluster
-    finally:
-        leaving.set()
-        watcher.join()
-        jax.distributed.shutdown()
