@@ -4,7 +4,8 @@ import logging
 import re
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,36 @@ def save(folder: Path, epoch: int, state: State) -> None:
         raise InputError(f"cannot write a checkpoint in {folder}: {cause}. Earlier ones are kept") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+class BackgroundSaver:
+    """Saves several seeds' states in a thread, one epoch at a time, so that the devices need not wait for the disk."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self._folders = folders
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def start(self, epoch: int, states: Sequence[State]) -> None:
+        def save_all() -> None:
+            for folder, state in zip(self._folders, states, strict=True):
+                save(folder, epoch, state)
+
+        self._wait()
+        self._writing = self._thread.submit(save_all)
+
+    def raise_if_failed(self) -> None:
+        if self._writing is not None and self._writing.done():
+            self._wait()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._wait()
+
+    def _wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            writing.result()
 
 
 def restore(folder: Path, epoch: int, like: State) -> State:

@@ -2,18 +2,19 @@
 
 import itertools
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
-from latent_ood.errors import InputError, Stopped
+from latent_ood.errors import Stopped
 from latent_ood.training import checkpoints, stopping
 from latent_ood.training.scalars import ScalarLog
-from latent_ood.training.seeds import SeedTrainer, waves
-from latent_ood.training.step import Examples, Recipe, initial_state
+from latent_ood.training.seeds import History, SeedTrainer, waves
+from latent_ood.training.step import Examples, Recipe, State, initial_state
 
 
 def train_seeds(
@@ -26,6 +27,7 @@ def train_seeds(
     checkpoint_seconds: float = 60.0,
     stream: str = "auto",
     title: str = "training",
+    whole_epochs: bool | None = None,
 ) -> None:
     """Brings each seed to `recipe.epochs`, from its last good checkpoint if it has one."""
     done = {seed: checkpoints.last_good_epoch(checkpoint_folder(seed)) for seed in seeds}
@@ -47,41 +49,70 @@ def train_seeds(
     def train_wave(wave: list[int], epoch: int) -> None:
         if len(wave) not in trainers:
             trainers.clear()  # each holds a copy of the examples on the devices
-            trainers[len(wave)] = SeedTrainer(recipe, examples, len(wave), stream)
-        trainer = trainers[len(wave)]
+            trainers[len(wave)] = SeedTrainer(recipe, examples, len(wave), stream, whole_epochs=whole_epochs)
         states = [initial_state(recipe, seed, examples) for seed in wave]
         if epoch > 0:
             states = [checkpoints.restore(checkpoint_folder(seed), epoch, states[0]) for seed in wave]
-        state, saved_epoch, saved_at = trainer.stack(states), epoch, time.monotonic()
-
-        def save() -> None:
-            nonlocal saved_epoch, saved_at
-            if epoch > saved_epoch:
-                saved_epoch = epoch
-                for seed, own in zip(wave, trainer.unstack(state), strict=True):
-                    checkpoints.save(checkpoint_folder(seed), epoch, own)
-                saved_at = time.monotonic()
-
-        def after_batch(size: int) -> None:
-            progress.update(size * len(wave))
-            check_stop()
-
         with stopping.deferred() as check_stop, ExitStack() as stack:
             logs = [stack.enter_context(closing(ScalarLog(log_folder(seed), epoch + 1))) for seed in wave]
-            try:
-                while epoch < recipe.epochs:
-                    state, metrics = trainer.train_epoch(state, epoch + 1, after_batch)
-                    epoch += 1
-                    for log, scalars in zip(logs, metrics, strict=True):
-                        log.add(epoch, scalars)
-                    progress.set_postfix(loss=np.mean([scalars["loss"] for scalars in metrics]), refresh=False)
-                    if epoch == recipe.epochs or time.monotonic() - saved_at >= checkpoint_seconds:
-                        save()
-            except (Stopped, InputError):
-                save()
-                raise
+            saver = stack.enter_context(closing(checkpoints.BackgroundSaver([checkpoint_folder(s) for s in wave])))
+
+            def before_call(size: int) -> None:
+                check_stop()
+                saver.raise_if_failed()
+                progress.update(size * len(wave))
+
+            def log(epoch: int, metrics: list[dict[str, float]]) -> None:
+                for own, scalars in zip(logs, metrics, strict=True):
+                    own.add(epoch, scalars)
+                progress.set_postfix(loss=np.mean([scalars["loss"] for scalars in metrics]), refresh=False)
+
+            epochs = range(epoch + 1, recipe.epochs + 1)
+            _train_epochs(trainers[len(wave)], states, epochs, checkpoint_seconds, before_call, log, saver.start)
 
     with progress:
         for first_epoch, level_seeds in itertools.groupby(unfinished, key=done.__getitem__):
             for wave in waves(list(level_seeds), seeds_per_device):
                 train_wave(wave, first_epoch)
+
+
+def _train_epochs(
+    trainer: SeedTrainer,
+    states: Sequence[State],
+    epochs: range,
+    checkpoint_seconds: float,
+    before_call: Callable[[int], None],
+    log: Callable[[int, list[dict[str, float]]], None],
+    save: Callable[[int, Sequence[State]], None],
+) -> None:
+    """Saves from time to time, at the end, and before it passes on a stop or an error.
+
+    Only the newest state is ever saved, as the ones before may have been donated.
+    """
+    state, unlogged = trainer.stack(states), deque[tuple[int, History]]()
+    newest = saved = epochs.start - 1
+    saved_at = time.monotonic()
+
+    def log_all_but(running: int) -> None:
+        while len(unlogged) > running:
+            epoch, history = unlogged.popleft()
+            log(epoch, trainer.mean_metrics(history))
+
+    try:
+        for epoch in epochs:
+            state, history = trainer.start_epoch(state, epoch, before_call)
+            newest = epoch
+            unlogged.append((epoch, history))
+            # Reading metrics waits for their epoch, so a whole one is read only when the next is queued behind it.
+            log_all_but(1 if trainer.whole_epochs else 0)
+            if epoch == epochs[-1] or time.monotonic() - saved_at >= checkpoint_seconds:
+                log_all_but(0)
+                save(epoch, trainer.unstack(state))
+                saved, saved_at = epoch, time.monotonic()
+    except (Stopped, Exception):
+        with suppress(RuntimeError):  # a call that failed on the device leaves no state to read
+            with suppress(OSError):  # the checkpoint matters more than the log
+                log_all_but(0)
+            if newest > saved:
+                save(newest, trainer.unstack(state))
+        raise

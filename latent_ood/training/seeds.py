@@ -9,7 +9,19 @@ import jax
 import numpy as np
 from jax import Array
 
-from latent_ood.training.step import Examples, Recipe, State, batch_rows, epoch_order, take_rows, train_step
+from latent_ood.training.step import (
+    Examples,
+    Recipe,
+    State,
+    batch_rows,
+    epoch_order,
+    take_rows,
+    train_next_batch,
+    train_step,
+    train_whole_epoch,
+)
+
+History = list[dict[str, Array]]  # the metrics of each call in an epoch, still on the devices
 
 _MOST_COPIED_BYTES = 2**30  # to each device that states no limit, as a CPU
 
@@ -24,36 +36,38 @@ class SeedTrainer:
     """Compiled functions that train `count` seeds side by side. Nothing passes between seeds.
 
     A stacked state has the leading axes [devices, seeds on each].
+
+    With `whole_epochs`, an epoch is one call, and it consumes the state that it is given. That is the default except on
+    the CPU, where convolutions' gradients are many times slower inside a scan. Streamed examples need a call a step.
     """
 
-    def __init__(self, recipe: Recipe, examples: Examples, count: int, stream: str = "auto") -> None:
+    def __init__(
+        self, recipe: Recipe, examples: Examples, count: int, stream: str = "auto", *, whole_epochs: bool | None = None
+    ) -> None:
         per_device = math.ceil(count / jax.local_device_count())
         self._devices = jax.local_devices()[: math.ceil(count / per_device)]
         self._grid = (len(self._devices), per_device)
         self._count = count
 
-        total, outliers = len(examples.labels), 0 if examples.outliers is None else len(examples.outliers)
-        self._sizes = [min(recipe.batch_size, total - start) for start in range(0, total, recipe.batch_size)]
-        self._order = self._map(lambda seed, epoch: epoch_order(seed, epoch, total))
+        total = len(examples.labels)
+        self._sizes = recipe.batch_sizes(total)
         room = (self._devices[0].memory_stats() or {}).get("bytes_limit", 2 * _MOST_COPIED_BYTES) / 2
         fits = sum(part.nbytes for part in jax.tree.leaves(examples)) <= room
         self._streams = stream == "always" or (stream == "auto" and not fits)
+        if whole_epochs is None:
+            whole_epochs = self._devices[0].platform != "cpu"
+        self.whole_epochs = whole_epochs and not self._streams
 
-        def rows(size: int, state: State, order: Array, ahead: Array | int) -> Any:
-            return batch_rows(recipe, size, outliers, state.seed, state.step + ahead, order)
+        def rows(size: int, state: State, order: Array, ahead: Array) -> Any:
+            return batch_rows(recipe, size, examples.outlier_count, state.seed, state.step + ahead, order)
 
-        def step(size: int, state: State, order: Array, examples: Examples) -> Any:
-            return train_step(recipe, total, state, take_rows(examples, *rows(size, state, order, 0)))
-
-        if self._streams:
-            self._examples = examples
-            self._rows = {size: self._map(partial(rows, size)) for size in set(self._sizes)}
-            self._step = self._map(lambda state, batch, _: train_step(recipe, total, state, batch))
-        else:
-            self._examples = self._place(
-                jax.tree.map(lambda x: np.broadcast_to(x, (len(self._devices), *x.shape)), examples)
-            )
-            self._steps = {size: self._map(partial(step, size)) for size in set(self._sizes)}
+        # Each compiles at its first call, so those of the other ways to train cost nothing.
+        self._epoch = self._map(lambda state, shared: train_whole_epoch(recipe, state, *shared), donate=(0,))
+        self._order = self._map(lambda seed, epoch: epoch_order(seed, epoch, total))
+        self._steps = {size: self._map(partial(train_next_batch, recipe, size)) for size in set(self._sizes)}
+        self._rows = {size: self._map(partial(rows, size)) for size in set(self._sizes)}
+        self._streamed_step = self._map(lambda state, batch, _: train_step(recipe, total, state, batch))
+        self._examples = examples if self._streams else self._copy_to_each(examples)
 
     def stack(self, states: Sequence[State]) -> State:
         # Spare places repeat the last seed, and are dropped by `unstack`.
@@ -62,36 +76,60 @@ class SeedTrainer:
 
     def unstack(self, stacked: Any) -> list[Any]:
         flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), jax.device_get(stacked))
-        return [jax.tree.map(lambda x, i=i: np.asarray(x[i]), flat) for i in range(self._count)]
+        # Copies: a view of a CPU device's buffer would keep that from being donated.
+        return [jax.tree.map(lambda x, i=i: np.array(x[i]), flat) for i in range(self._count)]
 
-    def train_epoch(
-        self, state: State, epoch: int, on_batch: Callable[[int], Any] = lambda size: None
-    ) -> tuple[State, list[dict[str, float]]]:
+    def train_epoch(self, state: State, epoch: int) -> tuple[State, list[dict[str, float]]]:
         """Returns the new state, and each seed's mean loss and accuracy."""
+        state, history = self.start_epoch(state, epoch)
+        return state, self.mean_metrics(history)
+
+    def start_epoch(
+        self, state: State, epoch: int, before_call: Callable[[int], Any] = lambda size: None
+    ) -> tuple[State, History]:
+        """Hands an epoch to the devices, and does not wait for its end.
+
+        `before_call` is told how many examples each call will train on. If it raises, `state` is still whole.
+        """
+        if self.whole_epochs:
+            before_call(sum(self._sizes))
+            state, metrics = self._epoch(state, (self._each(epoch), self._examples))
+            return state, [metrics]
         order = self._order(state.seed, self._each(epoch))
         history = []
         if self._streams:  # the whole epoch's rows now, so that the host gathers a batch while the last one trains
             position = State(state.seed, state.step, {}, None)
             rows = [self._rows[size](position, order, self._each(ahead)) for ahead, size in enumerate(self._sizes)]
         for ahead, size in enumerate(self._sizes):
+            before_call(size)
             if self._streams:
-                state, metrics = self._step(state, take_rows(self._examples, *jax.device_get(rows[ahead])), None)
+                batch = take_rows(self._examples, *jax.device_get(rows[ahead]))
+                state, metrics = self._streamed_step(state, batch, None)
             else:
                 state, metrics = self._steps[size](state, order, self._examples)
             history.append(metrics)
             # Staying one step ahead keeps the devices busy, the progress bar true and Ctrl-C quick.
             jax.block_until_ready(history[max(0, len(history) - 2)])
-            on_batch(size)
-        means = jax.tree.map(lambda *steps: np.average(steps, axis=0, weights=self._sizes), *jax.device_get(history))
-        return state, [jax.tree.map(float, metrics) for metrics in self.unstack(means)]
+        return state, history
+
+    def mean_metrics(self, history: History) -> list[dict[str, float]]:
+        """Waits for the epoch's end, and returns each seed's mean loss and accuracy."""
+
+        def mean(*calls: np.ndarray) -> np.ndarray:
+            return np.average(np.dstack(calls), axis=2, weights=self._sizes)  # over [devices, seeds on each, steps]
+
+        return [jax.tree.map(float, own) for own in self.unstack(jax.tree.map(mean, *jax.device_get(history)))]
 
     def _each(self, number: int) -> np.ndarray:
         return np.full(len(self._devices), number, np.int32)
 
+    def _copy_to_each(self, tree: Any) -> Any:
+        return self._place(jax.tree.map(lambda x: np.broadcast_to(x, (len(self._devices), *x.shape)), tree))
+
     def _place(self, tree: Any) -> Any:
         return jax.pmap(lambda tree: tree, devices=self._devices)(tree)
 
-    def _map(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _map(self, function: Callable[..., Any], donate: Sequence[int] = ()) -> Callable[..., Any]:
         """Maps a one-seed function over the grid. Its last argument is shared by a device's seeds."""
 
         def on_device(*args: Any) -> Any:
@@ -101,4 +139,4 @@ class SeedTrainer:
             # Even a vmap of one would turn every convolution into a slower, grouped one.
             return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], per_seed), shared))
 
-        return jax.pmap(on_device, devices=self._devices)
+        return jax.pmap(on_device, devices=self._devices, donate_argnums=donate)

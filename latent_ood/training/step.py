@@ -1,8 +1,10 @@
 """Training one seed, as pure functions. `seeds.py` adds the seed axis."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +26,10 @@ class Examples(NamedTuple):
     labels: Any  # [n]
     weights: Any  # [n], each example's factor in the loss
     outliers: Any = None  # inputs of no known class; each batch gets as many of them as of the others
+
+    @property
+    def outlier_count(self) -> int:
+        return 0 if self.outliers is None else len(self.outliers)
 
 
 class State(NamedTuple):
@@ -50,6 +56,10 @@ class Recipe:
 
     def steps_per_epoch(self, count: int) -> int:
         return math.ceil(count / self.batch_size)
+
+    def batch_sizes(self, count: int) -> list[int]:
+        """Of one epoch's steps. The last may be short."""
+        return [min(self.batch_size, count - start) for start in range(0, count, self.batch_size)]
 
     def optimizer(self, count: int) -> optax.GradientTransformation:
         rate: optax.ScalarOrSchedule = self.learning_rate
@@ -135,3 +145,25 @@ def train_step(recipe: Recipe, count: int, state: State, batch: Examples) -> tup
     }
     accuracy = (logits.argmax(-1) == batch.labels)[:size].mean(dtype=jnp.float32)
     return State(state.seed, step, variables, optimizer), {"loss": loss, "accuracy": accuracy}
+
+
+def train_next_batch(
+    recipe: Recipe, size: int, state: State, order: Array, examples: Examples
+) -> tuple[State, dict[str, Array]]:
+    """Trains on the next `size` rows of `order`."""
+    rows = batch_rows(recipe, size, examples.outlier_count, state.seed, state.step, order)
+    return train_step(recipe, len(order), state, take_rows(examples, *rows))
+
+
+def train_whole_epoch(recipe: Recipe, state: State, epoch: Array, examples: Examples) -> tuple[State, dict[str, Array]]:
+    """Shuffles, then trains on every batch. The metrics have an entry for each step."""
+    order, history = epoch_order(state.seed, epoch, len(examples.labels)), []
+
+    def step(size: int, state: State, _: None) -> tuple[State, dict[str, Array]]:
+        return train_next_batch(recipe, size, state, order, examples)
+
+    # A scan for each batch size: padding the short batch would change its BatchNorm statistics.
+    for size, run in itertools.groupby(recipe.batch_sizes(len(order))):
+        state, metrics = lax.scan(partial(step, size), state, length=len(list(run)))
+        history.append(metrics)
+    return state, jax.tree.map(lambda *runs: jnp.concatenate(runs), *history)
