@@ -7,6 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
+from latent_ood.devices import share_accelerators
 from latent_ood.parallel import usable_cores
 
 # Each seed in training holds about 1 GB of activations.
@@ -19,6 +20,7 @@ def configure() -> None:
     It goes through JAX's own environment variables, so a user's take precedence and nothing waits for the import.
     """
     reuse_freed_memory()
+    share_accelerators()
     cache = platformdirs.user_cache_path("latent_ood") / "xla"
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ and _make_writable_folder(cache):  # or JAX warns at each program
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache)
