@@ -41,7 +41,8 @@ def synthetic(references: int, queries: int, width: int, spread: float = 0.3) ->
 def _radar(root: Path, cache: Path, width: int) -> Arrays:
     """Noisy copies of MSTAR's training chips, and of its 15° chips as queries, in a network trained on the former."""
     from latent_ood import load_model
-    from latent_ood.studies.shift.sets import add_noise, load_data
+    from latent_ood.studies.shift.radar import add_noise
+    from latent_ood.studies.shift.study import load_data
     from latent_ood.workdir import Workdir
 
     # The paper's network is 256 wide. The 512-wide one is shallower, so that 200,000 chips take minutes.
