@@ -13,15 +13,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(ROOT := Path(__file__).resolve().parents[1]))
+sys.path.append(str(ROOT / "tests"))
 
 import numpy as np
 import pandas as pd
 from benchmarks import latents
 from PIL import Image
 from scipy.spatial.distance import cdist
+from support import rehearsal
 
 from latent_ood.kernels.rows import blocks
 
@@ -75,7 +78,7 @@ def references(folder: Path, count: int) -> None:
     check(pd.read_csv(folder / "scores.csv").score)
 
 
-def images(folder: Path, count: int) -> None:
+def images(folder: Path, count: int, small: bool) -> None:
     encoded = [io.BytesIO() for _ in range(500)]
     for file, pixels in zip(
         encoded, np.random.default_rng(0).integers(256, size=(500, 32, 32), dtype=np.uint8), strict=True
@@ -85,9 +88,7 @@ def images(folder: Path, count: int) -> None:
         (folder / name).mkdir()
         for index in range(size):
             (folder / name / f"{index:07d}.png").write_bytes(encoded[index % 500].getvalue())
-    measured(
-        "train the demo", folder, "-m", "latent_ood.train", "--config=demo", "--config.num_seeds=1", "--workdir=demo"
-    )
+    measured("train the demo", folder, *rehearsal.train_arguments("demo", folder / "demo", small, {"num_seeds": 1}))
     measured("detect fit", folder, "-m", "latent_ood.detect", "fit", "--reference=known", "--model=demo", "--out=small")
     for name, size in (("few", count // 10), ("many", count)):
         measured(
@@ -100,14 +101,18 @@ def images(folder: Path, count: int) -> None:
             f"--input={name}",
             "--out=scores.csv",
         )
+        np.testing.assert_equal(np.isfinite(pd.read_csv(folder / "scores.csv").score).sum(), size)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--references", type=int, default=2_000_000)
-    parser.add_argument("--images", type=int, default=100_000)
+    parser.add_argument("--references", type=int, help="rows; 0 skips that part")
+    parser.add_argument("--images", type=int, help="files; 0 skips that part")
+    parser.add_argument("--small", action="store_true", help="rehearse at a tiny size")
+    small = parser.parse_args().small
+    parser.set_defaults(references=2000 if small else 2_000_000, images=50 if small else 100_000)
     args = parser.parse_args()
-    for check, count in ((references, args.references), (images, args.images)):
+    for check, count in ((references, args.references), (partial(images, small=small), args.images)):
         if count:
             with tempfile.TemporaryDirectory() as folder:
                 check(Path(folder), count)

@@ -11,19 +11,18 @@ from benchmarks.harness import Case, Inputs, Work
 import latent_ood as lo
 from latent_ood.detectors import parse_method
 
-_CALIBRATION, _ALPHA = 2000, 0.01
+_ALPHA = 0.01
 ON_LOGITS = ("msp", "max_logit", "energy", "gen")
 TWINS = ("knn:k=50", "mahalanobis", "mahalanobis:relative", "vim", "nnguide", "fdbd", "react", "scale", *ON_LOGITS)
 
+_load = partial(latents.load, stand_in=latents.rectified)
 
-def _arrays(inputs: Inputs, width: int, method: str) -> tuple[list[np.ndarray], np.ndarray, tuple[np.ndarray, ...]]:
+
+def arguments(arrays: latents.Arrays, text: str) -> tuple[list[np.ndarray], np.ndarray, tuple[np.ndarray, ...]]:
     """The reference, calibration and queries, as logits if the method takes only those; labels; and the head."""
-    arrays = latents.load(width, inputs.data, inputs.cache)
-    head, sets = (
-        (arrays["weights"], arrays["bias"]),
-        [arrays["reference"], *np.split(arrays["queries"], [_CALIBRATION])],
-    )
-    return [x @ head[0] + head[1] for x in sets] if method in ON_LOGITS else sets, arrays["labels"], head
+    head, calibration = (arrays["weights"], arrays["bias"]), max(100, len(arrays["queries"]) // 5)
+    sets = [arrays["reference"], *np.split(arrays["queries"], [calibration])]
+    return [x @ head[0] + head[1] for x in sets] if text in ON_LOGITS else sets, arrays["labels"], head
 
 
 def ours(text: str, sets: list[np.ndarray], labels: np.ndarray, head: tuple[np.ndarray, ...]) -> Work:
@@ -36,18 +35,20 @@ def ours(text: str, sets: list[np.ndarray], labels: np.ndarray, head: tuple[np.n
 
     def work() -> tuple[np.ndarray, np.ndarray]:
         detector = lo.fit_detector(method, reference, calibration=calibration, alpha=_ALPHA, **options)
-        return (scores := detector.score(queries)), scores > detector.threshold
+        return (scores := np.asarray(detector.score(queries))), scores > detector.threshold
 
     return work
 
 
-def theirs(text: str, sets: list[np.ndarray], labels: np.ndarray, head: tuple[np.ndarray, ...]) -> Work:
+def theirs(text: str, sets: list[Any], labels: np.ndarray, head: tuple[np.ndarray, ...], device: str = "cpu") -> Work:
     import torch
     from pytorch_ood import detector as peer
 
     torch.set_grad_enabled(False)
-    (reference, calibration, queries), targets = map(torch.from_numpy, sets), torch.from_numpy(labels).long()
-    linear = torch.nn.Linear(*head[0].shape)
+    # Its kNN is scikit-learn's, and refuses a reference that is on a GPU.
+    device = "cpu" if text.startswith("knn") else device
+    reference, calibration, queries = (torch.as_tensor(rows, device=device) for rows in sets)
+    targets, linear = torch.as_tensor(labels, device=device).long(), torch.nn.Linear(*head[0].shape, device=device)
     linear.load_state_dict({"weight": torch.from_numpy(head[0].T), "bias": torch.from_numpy(head[1])})
 
     def fitted() -> Any:
@@ -71,31 +72,52 @@ def theirs(text: str, sets: list[np.ndarray], labels: np.ndarray, head: tuple[np
     def work() -> tuple[np.ndarray, np.ndarray]:
         # It has no threshold of its own, so it gets the least that a user would add: a quantile.
         score = fitted()
-        threshold, scores = np.quantile(score(calibration).numpy(), 1 - _ALPHA), score(queries).numpy()
+        threshold, scores = np.quantile(score(calibration).cpu().numpy(), 1 - _ALPHA), score(queries).cpu().numpy()
         return scores, scores > threshold
 
     return work
 
 
 def _prepared(side: Any, inputs: Inputs, width: int, text: str) -> Work:
-    return side(text, *_arrays(inputs, width, text))
+    return side(text, *arguments(_load(width, inputs), text))
 
 
-def _ranks_agree(text: str, answers: dict[str, Any]) -> tuple[bool, str]:
+def rank_correlation(text: str, first: np.ndarray, second: np.ndarray) -> tuple[bool, float]:
+    """Whether it is as high as a twin's should be, and its value."""
     from scipy.stats import spearmanr
 
     # Its Mahalanobis has no shrinkage, and its GEN clamps probabilities at 1e-7.
-    correlation = spearmanr(*(scores for scores, _ in answers.values())).statistic
-    return correlation > (
-        0.95 if text.startswith(("mahalanobis", "gen")) else 0.99
-    ), f"rank correlation {correlation:.4f}"
+    correlation = spearmanr(first, second).statistic
+    return correlation > (0.95 if text.startswith(("mahalanobis", "gen")) else 0.99), correlation
+
+
+def _ranks_agree(text: str, answers: dict[str, Any]) -> tuple[bool, str]:
+    agree, correlation = rank_correlation(text, *(scores for scores, _ in answers.values()))
+    return agree, f"rank correlation {correlation:.4f}"
+
+
+def _follows_its_definition(inputs: Inputs, width: int, text: str, answers: dict[str, Any]) -> tuple[bool, str]:
+    import references
+
+    arrays, (method, options), (found, _) = _load(width, inputs), parse_method(text), answers["ours"]
+    head = arrays["weights"].astype(float), arrays["bias"].astype(float)
+    fit, new = (
+        lo.Embedding(rows.astype(float), rows @ head[0] + head[1], labels=labels, head=head)
+        for rows, labels in ((arrays["reference"], arrays["labels"]), (arrays["queries"][-len(found) :], None))
+    )
+    expected = getattr(references, method)(fit, new, **options)
+    error = np.abs(found - expected).max() / np.abs(expected).max()
+    return error <= 1e-3, f"error against float64 {error:.0e}"
 
 
 def cases(inputs: Inputs) -> Iterator[Case]:
     for width in (256, 2048):
+        columns = _load(width, inputs)["reference"].shape[1]
         for text in TWINS:
             sides = {
                 name: partial(_prepared, x, inputs, width, text)
                 for name, x in (("ours", ours), ("pytorch-ood", theirs))
             }
-            yield Case(f"{text}, {width} wide", sides, partial(_ranks_agree, text))
+            # At full size the definitions would take longer than the benchmark.
+            check = partial(_follows_its_definition, inputs, width, text) if inputs.small else None
+            yield Case(f"{text}, {columns} wide", sides, check, partial(_ranks_agree, text))

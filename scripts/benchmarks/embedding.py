@@ -10,6 +10,7 @@ import numpy as np
 from benchmarks import peers, training
 from benchmarks.harness import Case, Inputs, Work
 from PIL import Image
+from support import rehearsal
 
 import latent_ood as lo
 from latent_ood import runtime
@@ -17,12 +18,12 @@ from latent_ood.data.listing import image_files
 from latent_ood.data.mstar import preprocessing
 from latent_ood.parallel import usable_cores
 
-_HUB = "timm/resnet50.a1_in1k"
+Weights = dict[str, Any] | str  # ResNet-20's variables, or the source of ResNet-50's
 
 
 def _files(inputs: Inputs, folder: str, shape: tuple[int, ...], count: int) -> list[Path]:
     if inputs.data:
-        return (found := image_files(inputs.data / folder))[:: len(found) // count][:count]
+        return (found := image_files(inputs.data / folder))[:: max(1, len(found) // count)][:count]
     files, rng = (
         [inputs.cache / "synthetic" / folder / f"{index}.jpg" for index in range(count)],
         np.random.default_rng(0),
@@ -33,30 +34,28 @@ def _files(inputs: Inputs, folder: str, shape: tuple[int, ...], count: int) -> l
     return files
 
 
-def _ours(files: list[Path], variables: dict[str, Any] | None) -> Work:
+def _ours(files: list[Path], weights: Weights, blocks: int) -> Work:
     runtime.configure()
     from latent_ood.models.resnet20 import ResNet20
     from latent_ood.trained.model import TrainedModel
 
-    model = (
-        TrainedModel(ResNet20(10), variables, tuple("0123456789"), preprocessing(64))
-        if variables
-        else lo.load_model(_HUB)
-    )
+    if isinstance(weights, str):
+        model = lo.load_model(weights)
+    else:
+        model = TrainedModel(ResNet20(10, blocks=blocks), weights, tuple("0123456789"), preprocessing(64))
     return lambda: model.embed(files).logits
 
 
-def _pytorch(files: list[Path], variables: dict[str, Any] | None, batch: int) -> Work:
+def _pytorch(files: list[Path], weights: Weights, batch: int) -> Work:
     runtime.reuse_freed_memory()
-    import timm
     import torch
 
-    model = peers.torch_resnet20(variables) if variables else timm.create_model(f"hf_hub:{_HUB}", pretrained=True)
+    model = peers.timm_resnet50(weights) if isinstance(weights, str) else peers.torch_resnet20(weights)
     model, chip = model.eval().to(memory_format=torch.channels_last), preprocessing(64)
     mean, deviation = 255 * np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
 
     def read(file: Path) -> np.ndarray:
-        if variables:
+        if not isinstance(weights, str):
             return chip(np.asarray(Image.open(file)), file).astype(np.float32)[..., None]
         return (np.asarray(Image.open(file).resize((224, 224), Image.Resampling.BILINEAR)) - mean) / deviation
 
@@ -68,6 +67,12 @@ def _pytorch(files: list[Path], variables: dict[str, Any] | None, batch: int) ->
     return work
 
 
+def _tells_files_apart(count: int, answers: dict[str, np.ndarray]) -> tuple[bool, str]:
+    logits = answers["ours"]
+    distinct = len(np.unique(logits[np.isfinite(logits).all(1)], axis=0))
+    return len(logits) == count and distinct > 0.9 * count, f"{distinct} distinct finite rows from {count} files"
+
+
 def _logits_agree(answers: dict[str, np.ndarray]) -> tuple[bool, str]:
     # PyTorch's users resize in 8 bits, and we in floats.
     gap = max(np.linalg.norm(x - answers["ours"]) / np.linalg.norm(x) for x in answers.values())
@@ -75,16 +80,16 @@ def _logits_agree(answers: dict[str, np.ndarray]) -> tuple[bool, str]:
 
 
 def cases(inputs: Inputs) -> Iterator[Case]:
+    chips, scenes = (8, 4) if inputs.small else (1536, 64)
+    blocks = training.blocks(inputs.small)
+    resnet20 = training.initial_variables(blocks)
+    resnet50 = rehearsal.resnet50("timm/resnet50.a1_in1k", inputs.cache, inputs.small)
     jobs = (
-        (
-            "ResNet-20",
-            _files(inputs, "mstar10/test", (128, 128), 1536),
-            training.initial_variables(),
-            training.FLOPS / 3,
-        ),
-        ("ResNet-50", _files(inputs, "ucmerced", (256, 256, 3), 64), None, 8.2e9),
+        ("ResNet-20", _files(inputs, "mstar10/test", (128, 128), chips), resnet20, "PyTorch", training.FLOPS / 3),
+        ("ResNet-50", _files(inputs, "ucmerced", (256, 256, 3), scenes), resnet50, "PyTorch with timm", 8.2e9),
     )
-    for name, files, variables, flops in jobs:
-        sides = {f"PyTorch, batch {batch}": partial(_pytorch, files, variables, batch) for batch in (8, 64)}
-        sides = {"ours": partial(_ours, files, variables)} | sides
-        yield Case(f"{name} from files", sides, _logits_agree, flops * len(files), len(files), fresh=True)
+    for name, files, weights, peer, flops in jobs:
+        sides = {"ours": partial(_ours, files, weights, blocks)}
+        sides |= {f"{peer}, batch {batch}": partial(_pytorch, files, weights, batch) for batch in (8, 64)}
+        check = partial(_tells_files_apart, count := len(files))
+        yield Case(f"{name} from files", sides, check, _logits_agree, flops * count, count, fresh=True)

@@ -10,13 +10,14 @@ import numpy as np
 import pandas as pd
 from benchmarks import latents
 from benchmarks.harness import Case, Inputs, Work
+from support import rehearsal
 
 import latent_ood as lo
 
 
 def _command(*words: object) -> Work:
     line = [sys.executable, "-m", f"latent_ood.{words[0]}", *map(str, words[1:])]
-    return lambda: subprocess.run(line, check=True, capture_output=True, cwd=Path(__file__).parents[2]).returncode
+    return lambda: subprocess.run(line, check=True, capture_output=True, cwd=rehearsal.ROOT).returncode
 
 
 def _rows(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -64,16 +65,16 @@ def _checkpoint(folder: Path, count: int) -> Work:
     )
 
 
-def _report(folder: Path, count: int) -> Work:
-    _command("train", "--config=demo", f"--workdir={folder}/demo{count}", f"--config.num_seeds={count}")()
-    return _command("evaluate", f"--workdir={folder}/demo{count}")
+def _report(workdir: Path, small: bool) -> Work:
+    rehearsal.train("demo", workdir, small, {"num_seeds": 1})
+    return _command("evaluate", f"--workdir={workdir}")
 
 
 def cases(inputs: Inputs) -> Iterator[Case]:
-    (folder := inputs.cache.resolve() / "features").mkdir(parents=True, exist_ok=True)
+    (folder := inputs.cache / "features").mkdir(parents=True, exist_ok=True)
     for name in ("train", "detect"):
         yield Case(f"{name} --help", {"ours": partial(_command, name, "--help")})
-    yield Case("evaluate on the demo, with its report", {"ours": partial(_report, folder, 1)})
+    yield Case("evaluate on the demo, with its report", {"ours": partial(_report, folder / "demo1", inputs.small)})
     jobs: list[tuple[str, Callable[[Path, int], Work], int]] = [
         ("detect fit, rows of .npy", _fit, 10_000),
         ("detect score with an accuracy estimate, rows of .npz", partial(_score, "npz"), 1000),
@@ -85,5 +86,5 @@ def cases(inputs: Inputs) -> Iterator[Case]:
         ("writing and verifying a checkpoint, weights", _checkpoint, 276_000),
     ]
     for name, prepare, count in jobs:
-        for size in (count, 10 * count):
+        for size in (count // 10,) if inputs.small else (count, 10 * count):
             yield Case(f"{name}: {size}", {"ours": partial(prepare, folder, size)})

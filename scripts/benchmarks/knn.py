@@ -13,19 +13,20 @@ from scipy.spatial.distance import cdist
 
 import latent_ood as lo
 from latent_ood.kernels.rows import blocks, unit_rows
+from latent_ood.parallel import in_parallel
 
 Points = Callable[[], tuple[np.ndarray, np.ndarray]]  # queries and reference
 _SINGLES = 200
 
 
 def _latents(inputs: Inputs, width: int, references: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-    arrays = latents.load(width, inputs.data, inputs.cache)
+    arrays = latents.load(width, inputs, latents.synthetic)
     rows = np.random.default_rng(0).permutation(len(arrays["reference"]))[:references]
     return unit_rows(arrays["queries"]), unit_rows(arrays["reference"][rows])
 
 
-def _isotropic() -> tuple[np.ndarray, np.ndarray]:
-    queries, reference = map(unit_rows, np.random.default_rng(0).standard_normal((2, 10_000, 256), np.float32))
+def _isotropic(count: int) -> tuple[np.ndarray, np.ndarray]:
+    queries, reference = map(unit_rows, np.random.default_rng(0).standard_normal((2, count, 256), np.float32))
     return queries, reference
 
 
@@ -64,13 +65,18 @@ def _faiss_singly(points: Points, k: int) -> Work:
 
 
 def exact(points: Points, k: int, answers: dict[str, np.ndarray]) -> tuple[bool, str]:
-    """Ours against float64 differences on a few queries, and against each peer on all."""
+    """Against float64 differences, on a few queries."""
     queries, reference = points()
-    few = np.hstack([cdist(queries[:32], reference[part]) for part in blocks(len(reference), 2**14)])
-    truth, ours = np.partition(few, k - 1)[:, k - 1], [x for name, x in answers.items() if name.startswith("ours")]
-    error = max(np.abs(x[:32] / truth - 1).max() for x in ours)
-    gap = max(np.abs(np.square(x) - np.square(ours[0])).max() for x in answers.values())
-    return error <= 1e-4 and gap <= 1e-4, f"error {error:.0e} against float64, squares within {gap:.0e} of the peer's"
+    few = np.hstack(in_parallel(lambda part: cdist(queries[:32], reference[part]), blocks(len(reference), 2**14)))
+    truth = np.partition(few, k - 1)[:, k - 1]
+    errors = {name: np.abs(x[:32] / truth - 1).max() for name, x in answers.items()}
+    listed = ", ".join(f"{error:.0e} ({name})" for name, error in errors.items())
+    return all(error <= 1e-4 for error in errors.values()), f"error against float64 {listed}"
+
+
+def squares_agree(answers: dict[str, np.ndarray]) -> tuple[bool, str]:
+    gap = np.ptp(np.square(list(answers.values())), axis=0).max()
+    return gap <= 1e-4, f"squares within {gap:.0e} of the peer's"
 
 
 def cases(inputs: Inputs) -> Iterator[Case]:
@@ -78,14 +84,16 @@ def cases(inputs: Inputs) -> Iterator[Case]:
         ("latents", partial(_latents, inputs, 256), (1, 10, 100)),
         ("latents", partial(_latents, inputs, 512), (1, 10, 100)),
         ("latents", partial(_latents, inputs, 2048), (50, 1000)),
-        ("isotropic", _isotropic, (1, 100)),
+        ("isotropic", partial(_isotropic, 200 if inputs.small else 10_000), (1, 100)),
         ("latents", partial(_latents, inputs, 256, 100), (1, 10)),
     ]
     for kind, points, ks in jobs:
         (m, width), n = (x := points())[0].shape, len(x[1])
         for k in ks:
             sides = {"ours": partial(_ours, points, k), "FAISS": partial(_faiss, points, k)}
-            yield Case(f"kNN, {kind}, {m} x {n} x {width}, k={k}", sides, partial(exact, points, k), 2 * m * n * width)
+            name = f"kNN, {kind}, {m} x {n} x {width}, k={k}"
+            yield Case(name, sides, partial(exact, points, k), squares_agree, 2 * m * n * width)
     for k in (1, 50):
         sides = {"ours": partial(_ours_singly, jobs[0][1], k), "FAISS": partial(_faiss_singly, jobs[0][1], k)}
-        yield Case(f"kNN, {_SINGLES} single queries on a fitted detector, k={k}", sides, partial(exact, jobs[0][1], k))
+        name = f"kNN, {_SINGLES} single queries on a fitted detector, k={k}"
+        yield Case(name, sides, partial(exact, jobs[0][1], k), squares_agree)

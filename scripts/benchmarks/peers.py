@@ -1,14 +1,13 @@
 """The networks as PyTorch and Keras users build them."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-STAGES = (16, 16, 16, 32, 32, 32, 64, 64, 64)
 
-
-def keras_resnet20() -> Any:
+def keras_resnet20(blocks: int) -> Any:
     os.environ.update(KERAS_BACKEND="tensorflow", TF_CPP_MIN_LOG_LEVEL="3")
     import keras
     from keras import layers
@@ -20,12 +19,27 @@ def keras_resnet20() -> Any:
 
     images = keras.Input((64, 64, 1))
     x = layers.ReLU()(conv(images, 16))
-    for channels in STAGES:
+    for channels in np.repeat((16, 32, 64), blocks).tolist():
         stride = channels // x.shape[-1]
         y = conv(layers.ReLU()(conv(x, channels, stride=stride)), channels)
         x = layers.ReLU()(y + (x if stride == 1 else conv(x, channels, 1, stride)))
     model = keras.Model(images, layers.Dense(10)(layers.Flatten()(layers.AveragePooling2D(8)(x))))
-    assert model.count_params() == 276_074
+    assert blocks != 3 or model.count_params() == 276_074
+    return model
+
+
+def timm_resnet50(source: str) -> Any:
+    """`source` is a hub name, or a folder with a narrower and shallower one's weights in timm's layout."""
+    import timm
+    from safetensors.torch import load_file
+
+    if not Path(source).is_dir():
+        return timm.create_model(f"hf_hub:{source}", pretrained=True)
+    tensors = load_file(Path(source, "model.safetensors"))
+    depths = [len({name.split(".")[1] for name in tensors if name.startswith(f"layer{s}")}) for s in (1, 2, 3, 4)]
+    model = timm.create_model("resnet50", layers=depths)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        tensor.data = tensors[name]  # timm has no option for the stem's width, but a layer follows its weights' shape
     return model
 
 

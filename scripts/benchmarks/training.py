@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from benchmarks import peers
-from benchmarks.harness import Case, Inputs, Work
+from benchmarks.harness import Case, Inputs, Work, is_peer
 
 from latent_ood import runtime
 from latent_ood.parallel import usable_cores
@@ -26,18 +26,23 @@ def examples(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return images.astype(np.float32), labels, np.ones(count, np.float32)
 
 
-def initial_variables() -> dict[str, Any]:
+def blocks(small: bool) -> int:
+    """In each stage. A rehearsal's time goes into compiling them."""
+    return 1 if small else 3
+
+
+def initial_variables(blocks: int) -> dict[str, Any]:
     import jax
 
     from latent_ood.models.resnet20 import ResNet20
 
     with jax.default_device(jax.devices("cpu")[0]):
         return jax.device_get(
-            ResNet20(10).lazy_init(jax.random.key(0), jax.ShapeDtypeStruct((1, 64, 64, 1), np.float32))
+            ResNet20(10, blocks=blocks).lazy_init(jax.random.key(0), jax.ShapeDtypeStruct((1, 64, 64, 1), np.float32))
         )
 
 
-def ours(count: int, seeds: int, epochs: int = 1, dtype: str = "float32") -> Work:
+def ours(blocks: int, count: int, seeds: int, epochs: int, dtype: str = "float32", **trainer_options: Any) -> Work:
     """`seeds` train side by side. Each side's work returns its last epoch's loss."""
     runtime.configure()
     from latent_ood.models.resnet20 import ResNet20
@@ -45,9 +50,10 @@ def ours(count: int, seeds: int, epochs: int = 1, dtype: str = "float32") -> Wor
     from latent_ood.training.seeds import SeedTrainer
     from latent_ood.training.step import Examples, Recipe, initial_state
 
-    recipe = Recipe(ResNet20(10, dtype=dtype), partial(clipped_noise, sigma=SIGMA), 500, BATCH, 1e-3, l2=1e-4)
+    network = ResNet20(10, blocks=blocks, dtype=dtype)
+    recipe = Recipe(network, partial(clipped_noise, sigma=SIGMA), 500, BATCH, 1e-3, l2=1e-4)
     data = Examples(*examples(count))
-    trainer = SeedTrainer(recipe, data, seeds)
+    trainer = SeedTrainer(recipe, data, seeds, **trainer_options)
     state = trainer.stack([initial_state(recipe, seed, data) for seed in range(seeds)])
 
     def work() -> float:
@@ -59,9 +65,9 @@ def ours(count: int, seeds: int, epochs: int = 1, dtype: str = "float32") -> Wor
     return work
 
 
-def _keras(count: int, epochs: int) -> Work:
+def _keras(blocks: int, count: int, epochs: int) -> Work:
     runtime.reuse_freed_memory()
-    model = peers.keras_resnet20()
+    model = peers.keras_resnet20(blocks)
     import keras
     import tensorflow as tf
 
@@ -111,15 +117,22 @@ def pytorch(
 
 def all_learn(losses: dict[str, float]) -> tuple[bool, str]:
     """Chance, with the L2 term, is 2.45."""
-    return max(losses.values()) < 2.45, "last loss " + ", ".join(f"{x:.2f} ({name})" for name, x in losses.items())
+    return all(x < 2.45 for x in losses.values()), "last loss " + ", ".join(
+        f"{x:.2f} ({name})" for name, x in losses.items()
+    )
+
+
+def peers_learn(losses: dict[str, float]) -> tuple[bool, str]:
+    return all_learn({name: loss for name, loss in losses.items() if is_peer(name)})
 
 
 def cases(inputs: Inputs) -> Iterator[Case]:
-    count, seeds = 2 * BATCH, min(usable_cores(), 8)
+    count, seeds, epochs = (8, 2, 4) if inputs.small else (2 * BATCH, min(usable_cores(), 8), 1)
+    depth, images = blocks(inputs.small), count * seeds * epochs
     sides = {
-        "ours, a seed a core": partial(ours, count, seeds),
-        "ours, one seed": partial(ours, count, 1, seeds),
-        "Keras": partial(_keras, count, seeds),
-        "PyTorch": partial(pytorch, initial_variables(), count, seeds),
+        "ours, a seed a core": partial(ours, depth, count, seeds, epochs),
+        "ours, one seed": partial(ours, depth, count, 1, seeds * epochs),
+        "Keras": partial(_keras, depth, count, seeds * epochs),
+        "PyTorch": partial(pytorch, initial_variables(depth), count, seeds * epochs),
     }
-    yield Case("ResNet-20 training", sides, all_learn, FLOPS * count * seeds, count * seeds, fresh=True)
+    yield Case("ResNet-20 training", sides, all_learn, peers_learn, FLOPS * images, images, fresh=True)

@@ -112,7 +112,7 @@ def draw(file: Path, per_set: int) -> list[Episode]:
     rng, episodes = np.random.default_rng(list(file.name.encode())), []
     names = [name.partition("/")[0] for name in arrays if name.endswith("/labels") and name != "source/labels"]
     latent = [f"{kind}_{level}" for kind in ("contraction", "offset", "jitter") for level in range(4)]
-    for name in [*names, *["none_0"] * 5] * per_set + latent * (2 * per_set // 3):
+    for name in [*names, *["none_0"] * 5] * per_set + latent * max(1, 2 * per_set // 3):
         if name == latent[0]:
             arrays |= _latent_shifts(arrays, rng)
         mix = rng.choice(["balanced", "subset", "imbalanced"], p=[0.5, 0.35, 0.15])

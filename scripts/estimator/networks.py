@@ -43,7 +43,7 @@ def _loss(params: dict[str, Array], fixed: dict[str, Array], rows: Array, owners
     return shares @ (jnp.abs(error) + 0.3 * entropy + pinball) / shares.sum()
 
 
-def fit(episodes: Sequence[Episode], members: int, steps: int = 4000) -> dict[str, np.ndarray]:
+def fit(episodes: Sequence[Episode], members: int, steps: int) -> dict[str, np.ndarray]:
     """Every array has a first axis of `members`, each fitted from its own start."""
     table = np.concatenate(
         [

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from support import rehearsal
 
 from latent_ood import load_model, shifts
 from latent_ood.data import mstar, photos
@@ -83,7 +84,12 @@ def _images(data: Path, name: str, size: int) -> LabelledImages:
 
 
 def _resnets(
-    images: np.ndarray, labels: np.ndarray, plain: bool = False, noise: float = 0, **network: object
+    images: np.ndarray,
+    labels: np.ndarray,
+    plain: bool = False,
+    noise: float = 0,
+    most_epochs: int = 80,
+    **network: object,
 ) -> list[Embed]:
     model, photo = ResNet20(labels.max() + 1, **{"width": 8, "blocks": 1} | network), images.shape[-1] == 3
     moves = {"max_shift": 0, "max_contrast": 0} if plain else {"max_shift": 2, "max_contrast": 0.2}
@@ -91,7 +97,7 @@ def _resnets(
     count = len(labels) // 32 * 32  # one batch shape compiles sooner
     rows = np.random.RandomState(0).permutation(len(labels))[:count]
     examples = Examples(images[rows], labels[rows], balanced_weights(labels[rows]))
-    epochs, loss = min(80, 30_000 // count), partial(cross_entropy, smoothing=0 if plain or noise else 0.1)
+    epochs, loss = min(most_epochs, 30_000 // count), partial(cross_entropy, smoothing=0 if plain or noise else 0.1)
     recipe = Recipe(model, augment, epochs, 32, 1e-2, "cosine", 1e-4, loss, 0.9)
     trainer = SeedTrainer(recipe, examples, 1)
 
@@ -156,27 +162,40 @@ CLASSIFIERS = {
     ("coil", 24, False): [(17, partial(_perceptrons, hidden=(64,))), (17, _resnets)],
     ("synthetic", 24, False): [(60, partial(_perceptrons, hidden=(256, 128))), (30, _resnets)],
 }
+# A rehearsal's: every reader and trainer once, at one size so that the shifts compile once.
+_SMALL_CLASSIFIERS = {
+    ("digits", 16, False): [(2, partial(_perceptrons, hidden=(8,)))],
+    ("mstar", 16, False): [(3, partial(_resnets, most_epochs=8, width=4))],
+    ("ucm", 16, True): [(8, _perceptrons)],
+    ("gaussian", 16, False): [(20, _perceptrons)],
+    ("coil", 16, False): [(3, _perceptrons)],
+    ("synthetic", 16, False): [(5, _perceptrons)],
+}
 
 
-def _sets(images: LabelledImages, pretrained: bool) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+def _sets(
+    images: LabelledImages, resnet50: str | None, levels: int
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """Inputs by set, and the class names of "train", "source" and "target"."""
     parts = stratified_split(images, (0.42, 0.2, 0.38), np.random.RandomState(0))
     train, source, target = (part.images for part in parts)
     sets = {"train": train, "source": source, "none_0": target} | {
         f"{kind}_{level}": shifts.changed(shift.change, target, strength)
         for kind, shift in DESIGN_SHIFTS.items()
-        for level, strength in enumerate(shift.strengths, 1)
+        for level, strength in enumerate(shift.strengths[:levels], 1)
     }
-    if pretrained:
-        model = load_model("microsoft/resnet-50")
+    if resnet50:
+        model = load_model(resnet50)
         sets = {name: run_batches(model.network, model.variables, x).features for name, x in sets.items()}
     return sets, {name: part.names for name, part in zip(("train", "source", "target"), parts, strict=True)}
 
 
-def build(data: Path, folder: Path) -> Iterator[Path]:
+def build(data: Path, folder: Path, small: bool) -> Iterator[Path]:
     """A file for each classifier: every set's `features` of the first seed, `logits` of all seeds, and `labels`."""
-    for (name, size, pretrained), classifiers in CLASSIFIERS.items():
-        made = cache(lambda name=name, size=size, pretrained=pretrained: _sets(_images(data, name, size), pretrained))
+    table, levels = (_SMALL_CLASSIFIERS, 1) if small else (CLASSIFIERS, len(shifts.LEVELS))
+    for (name, size, pretrained), classifiers in table.items():
+        resnet50 = rehearsal.resnet50("microsoft/resnet-50", folder, small) if pretrained else None
+        made = cache(lambda name=name, size=size, resnet50=resnet50: _sets(_images(data, name, size), resnet50, levels))
         for number, (count, trainer) in enumerate(classifiers):
             file = folder / f"{name}{size}_{number}.npz"
             if not file.exists():
