@@ -1,86 +1,102 @@
-"""Checks that a GPU's answers are exact, from a bare checkout with no data. All inputs are synthetic.
+"""Checks and times everything that runs on a GPU, within a time limit, from a bare checkout with no data or network.
 
-    python scripts/check_gpu.py [--json=gpu.json]
+    pip install ".[cuda13,test]" torch "pytorch-ood==0.4.*"
+    python scripts/check_gpu.py --json=gpu.json
 
-`--small` rehearses it on a CPU. For timings, run `python scripts/benchmark.py gpu`.
+First the kernels, networks and detectors are held to float64, and the demo is trained and analysed. Then the GPU rows
+of the benchmark are timed. All inputs are synthetic. A step that fails or runs out of time is recorded as such, and the
+rest go on. The exit status is 0 only if all passed. For an offline machine, see `check_gpu_requirements.txt`.
 """
 
 import argparse
-import json
+import re
+import signal
 import sys
-from functools import partial
+import tempfile
+import time
+from contextlib import closing
 from pathlib import Path
-from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(ROOT := Path(__file__).resolve().parents[1]))
+sys.path.append(str(ROOT / "tests"))
 
-import jax
-import numpy as np
-from benchmarks import latents, training
-from flax import linen as nn
-from scipy.spatial.distance import cdist
+from support import installation
+from support.worker import FAILED
 
-from latent_ood.kernels.knn import kth_neighbor_distance
-from latent_ood.kernels.subspace import class_directions, spectral_discrepancy
-from latent_ood.models.inference import run_batches
-from latent_ood.models.resnet20 import ResNet20
-from latent_ood.models.resnet50 import ResNet50
-
-Result = dict[str, Any]
+_REQUIREMENTS = Path(__file__).with_name("check_gpu_requirements.txt")
+# What that file takes for granted.
+_USUAL = (
+    "filelock flatbuffers flax jax jaxtyping jinja2 matplotlib numpy optax orbax-checkpoint pandas pillow pytest "
+    "safetensors scikit-learn scipy threadpoolctl tqdm wrapt"
+)
+_PEERS = ("torch", "pytorch-ood")
 
 
-def knn_exactness(count: int, spread: float) -> Result:
-    points = latents.synthetic(count + 200, 0, 256, spread)["reference"]
-    points[:20] = points[-20:]  # duplicates
-    found = kth_neighbor_distance(points[:200], points[200:], (1, 10, 100), devices=jax.local_devices())
-    truth = np.sort(cdist(points[:200], points[200:]))[:, [0, 9, 99]]
-    worst = (np.abs(found - truth) / np.maximum(1e-4 * truth, 1e-6)).max()
-    return {"error_over_tolerance": float(worst), "passed": bool(worst <= 1)}
+def require_packages() -> None:
+    listed = re.findall(r"^[\w-]+", _REQUIREMENTS.read_text(), re.MULTILINE)
+    absent = installation.missing(dict.fromkeys([*_USUAL.split(), *listed, *_PEERS]))
+    if set(absent) - set(_PEERS):
+        sys.exit(f"not installed: {', '.join(absent)}. See {_REQUIREMENTS}")
+    if absent:
+        print(f"not installed: {', '.join(absent)}. The peers that need them are skipped", flush=True)
 
 
-def features_match_the_cpu(network: nn.Module, channels: int) -> Result:
-    images = np.repeat(training.examples(8)[0], channels, -1)
-    variables = jax.device_get(network.lazy_init(jax.random.key(0), images))
-    found = run_batches(network, variables, images).features
-    truth = jax.jit(network.apply)(*jax.device_put((variables, images), jax.devices("cpu")[0])).features
-    error = float(np.abs(found - np.asarray(truth)).max() / np.abs(truth).max())
-    return {"relative_error": error, "passed": error <= 1e-4}
+def check(args: argparse.Namespace, folder: Path, began: float) -> dict[str, dict]:
+    """Each step's result, by name."""
+    # Only now, when a missing package has been named, and in this order, so that JAX finds its settings.
+    from benchmarks import gpu, harness
 
+    gpu.set_environment(args.small)
+    from gpu_checks import plan, schedule
 
-def subspace_exactness() -> Result:
-    points = latents.synthetic(200, 0, 256)["reference"]
-    direction = np.linalg.svd(points.astype(float))[2][0]
-    found = spectral_discrepancy(points, class_directions(points, np.zeros(200)))
-    error = float(np.abs(found - np.arccos(np.abs(points @ direction))).max())
-    return {"error_in_radians": error, "passed": error <= 1e-4}
+    from latent_ood.files import write_json
+
+    inputs, machine = harness.Inputs(None, folder, args.small), plan.machine(args.small)
+    exactness, timings = (
+        [[step for step in lane if re.search(args.match, step.name)] for lane in lanes]
+        for lanes in (plan.exactness(inputs), [plan.timings(inputs)])
+    )
+    if not (names := [step.name for lane in (*exactness, *timings) for step in lane]):
+        sys.exit(f"no step matches {args.match.pattern!r}")
+    steps = {name: {"status": "not run"} for name in (machine.name, *names)}
+
+    def save() -> None:
+        if args.json:
+            passed, seconds = all(x["status"] == "passed" for x in steps.values()), round(time.monotonic() - began, 1)
+            facts = {"passed": passed, "seconds": seconds, "data": "synthetic", "small": args.small}
+            write_json(args.json, facts | {"steps": steps})
+
+    save()
+    # Each stage must end by this share of the time. What one leaves goes to the next.
+    for lanes, share in (([[machine]], 0.15), (exactness, 0.6), (timings, 1)):
+        with closing(schedule.run(lanes, began + share * args.seconds)) as results:
+            for result in results:
+                steps[result["name"]] = result
+                save()
+                print(harness.described(result, steps[machine.name].get("gflops")), flush=True)
+        if steps[machine.name]["status"] == FAILED:  # there is no GPU to check
+            break
+    return steps
 
 
 def main() -> None:
+    began = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--json", type=Path, help="also write the results here, after each step")
-    parser.add_argument("--small", action="store_true")
+    parser.add_argument("--seconds", type=float, default=520, help="the time limit (520)")
+    parser.add_argument("--match", type=re.compile, default="", help="only the steps whose name has this pattern")
+    parser.add_argument("--small", action="store_true", help="rehearse at a tiny size, on the CPU")
     args = parser.parse_args()
-    if jax.default_backend() == "cpu" and not args.small:
-        sys.exit("JAX finds no GPU; --small rehearses the script on the CPU")
-    rows = 500 if args.small else 40_000
-    steps = {
-        **{f"kNN exact, spread {s}": partial(knn_exactness, rows, s) for s in (0.3, 4e-3, 1e-5)},
-        "subspace angles exact": subspace_exactness,
-        "ResNet-20 matches the CPU": partial(features_match_the_cpu, ResNet20(10), 1),
-        "ResNet-50 matches the CPU": partial(features_match_the_cpu, ResNet50(7, width=4 if args.small else 64), 3),
-    }
-    results: dict[str, Result] = {"machine": {"device": jax.devices()[0].device_kind, "jax": jax.__version__}}
-    print(results["machine"])
-    for name, step in steps.items():
-        try:
-            results[name] = step()
-        except jax.errors.JaxRuntimeError as error:  # such as running out of memory: the other steps still count
-            results[name] = {"passed": False, "error": str(error)[:300]}
-        print(f"{name:44} {results[name]}", flush=True)
-        if args.json:
-            args.json.write_text(json.dumps(results, indent=2))
-    if failed := [name for name, result in results.items() if result.get("passed") is False]:
-        sys.exit(f"failed: {'; '.join(failed)}")
+    installation.require_one_cudnn()
+    require_packages()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that the steps' processes are ended
+    with tempfile.TemporaryDirectory() as folder:
+        steps = check(args, Path(folder), began)
+    if unpassed := [
+        f"{name} ({step['status']})" for name, step in steps.items() if step["status"] not in ("passed", "not run")
+    ]:
+        sys.exit(f"did not pass: {'; '.join(unpassed)}")
+    print(f"all {len(steps)} steps passed")
 
 
 if __name__ == "__main__":

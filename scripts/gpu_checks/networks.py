@@ -1,0 +1,97 @@
+"""Convolution, BatchNorm and both networks on the device, against float64 on the host."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gpu_checks.schedule import Result
+from gpu_checks.tolerance import excess, verdict
+from jax import Array, lax
+
+import latent_ood as lo
+
+# The type, the products' precision, and the error allowed as a share of the largest value. Training uses the last two.
+_ARITHMETICS = {
+    "float32": ("float32", "highest", 1e-4),
+    "default": ("float32", "default", 5e-3),
+    "bfloat16": ("bfloat16", "default", 2e-2),
+}
+
+
+def _with_gradients(function: Callable[..., Array], direction: Array, *inputs: Array) -> tuple[Array, ...]:
+    value, pull = jax.vjp(function, *inputs)
+    return value, *pull(direction)
+
+
+def _against_autodiff(ours: Callable[..., Array], plain: Callable[..., Array], shapes: Sequence[tuple]) -> Result:
+    """The value, and the gradient for each input."""
+    rng = np.random.default_rng(0)
+    output = jax.eval_shape(plain, *(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
+    # All 24 bits are used, or a product in TF32 would pass for one in float32.
+    arrays = [rng.standard_normal(shape, np.float32) + 0.5 for shape in (output.shape, *shapes)]
+    both = jax.jit(_with_gradients, static_argnums=0)
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.device_get(both(plain, *(array.astype(float) for array in arrays)))
+    excesses = {}
+    for name, (dtype, precision, share) in _ARITHMETICS.items():
+        with jax.default_matmul_precision(precision):  # vectors stay in float32, as in the networks
+            found = both(ours, *(jnp.asarray(array, dtype if array.ndim > 1 else None) for array in arrays))
+        excesses[name] = np.max([excess(x, y, share * np.abs(y).max()) for x, y in zip(found, expected, strict=True)])
+    return verdict(excesses)
+
+
+def convolution(image: tuple[int, ...], size: int, channels: int, stride: int, centered: bool) -> Result:
+    from latent_ood.kernels.convolution import convolve
+
+    def plain(x: Array, kernel: Array) -> Array:
+        padding = ((size // 2,) * 2,) * 2 if centered else "SAME"
+        return lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+    shapes = image, (size, size, image[-1], channels)
+    return _against_autodiff(lambda x, kernel: convolve(x, kernel, stride, centered), plain, shapes)
+
+
+def batch_norm(image: tuple[int, ...]) -> Result:
+    from latent_ood.kernels.batch_norm import batch_norm
+
+    def plain(x: Array, scale: Array, offset: Array) -> Array:
+        return jax.nn.standardize(x, (0, 1, 2), epsilon=1e-3) * scale + offset
+
+    return _against_autodiff(lambda *inputs: batch_norm(*inputs, 1e-3)[0], plain, (image, image[-1:], image[-1:]))
+
+
+def _outputs_match(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> Result:
+    pairs = zip(("features", "logits"), jax.device_put(found), expected, strict=True)
+    return verdict({name: excess(x, y, 1e-4 * np.abs(y).max()) for name, x, y in pairs})
+
+
+def resnet20(width: int) -> Result:
+    from test_network import keras_forward
+
+    from latent_ood.models.inference import run_batches
+    from latent_ood.models.resnet20 import ResNet20
+
+    network, rng = ResNet20(10, width), np.random.default_rng(0)
+    images = rng.uniform(-1, 1, (2, 64, 64, 1)).astype(np.float32)
+
+    def drawn(leaf: jax.ShapeDtypeStruct) -> np.ndarray:
+        spread = np.prod(leaf.shape[:-1]) ** -0.5
+        return np.float32(rng.uniform(0.2, 0.8, leaf.shape) if leaf.ndim == 1 else rng.normal(0, spread, leaf.shape))
+
+    variables = jax.tree.map(drawn, jax.eval_shape(network.init, jax.random.key(0), images))
+    return _outputs_match(run_batches(network, variables, images)[:2], keras_forward(variables, images, train=False))
+
+
+def resnet50(width: int) -> Result:
+    """With random weights, and fewer blocks in each stage."""
+    import weights
+    from test_resnet50 import IMAGES, torch_forward
+
+    weights.WIDTH = width
+    with tempfile.TemporaryDirectory() as folder:
+        embedding = lo.load_model(weights.write_weights(Path(folder))).embed(IMAGES)
+    stages, logits = torch_forward(weights.random_tensors("timm"), IMAGES)
+    return _outputs_match((embedding.features, embedding.logits), (stages[-1], logits))
