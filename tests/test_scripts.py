@@ -1,0 +1,229 @@
+"""Every script, run as a user would but at a tiny size, on synthetic files."""
+
+import json
+import os
+import re
+import select
+import subprocess
+import sys
+import time
+from functools import partial
+from importlib.util import find_spec
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from conftest import ROOT
+from PIL import Image, ImageOps
+from trees import write_coil, write_mstar, write_scenes
+
+from latent_ood.accuracy import geometry
+from latent_ood.detectors import METHODS
+from latent_ood.report.open_set_paper import SETTINGS
+
+SCRIPTS = ROOT / "scripts"
+PEER_MODULES = {
+    "FAISS": ["faiss"],
+    "Keras": ["keras", "tensorflow"],
+    "PyTorch": ["torch"],
+    "PyTorch with timm": ["torch", "timm"],
+    "pytorch-ood": ["torch", "pytorch_ood"],
+}
+
+
+@pytest.fixture(scope="module")
+def script(environment, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scripts")
+    # Most of the time goes into compiling the same few programs, in many processes.
+    shared = {
+        "JAX_COMPILATION_CACHE_DIR": f"{environment['XDG_CACHE_HOME']}/latent_ood/xla",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "OPENBLAS_NUM_THREADS": "1",  # more would spin on the other tests' cores
+        "HF_HUB_OFFLINE": "1",
+        "PYTHONPATH": "",  # a bare checkout
+    }
+
+    def run(name, *args, expect=0, **env):
+        words = [sys.executable, SCRIPTS / f"{name}.py", *args]
+        done = subprocess.run(words, env=environment | shared | env, cwd=folder, capture_output=True, encoding="utf-8")
+        assert done.returncode == expect, done.stdout[-6000:] + done.stderr[-3000:]
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root, rng = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
+    for part, count in (("known", 54), ("unknown", 6)):
+        write_scenes(
+            root / "ucmerced",
+            {name: 200 * rng.integers(2, size=(16, 3)) for name in SETTINGS["1"][part].split()},
+            count,
+        )
+    for chip in write_mstar(root / "mstar10", test=60).rglob("*.jpeg"):
+        with Image.open(chip) as image:
+            ImageOps.expand(image, 22).save(chip)  # the benchmark crops 64 pixels
+    for index, view in enumerate(sorted(write_coil(root / "coil100", 36).iterdir())):
+        view.rename(view.with_name(f"obj{index % 3}__{1000 + index}.png"))  # enough views of each to split
+    return root
+
+
+@pytest.fixture
+def importable(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)
+
+
+def assert_peers_are_compared_or_skipped(case):
+    ours = {name for name in case["sides"] if name.startswith(("ours", "candidate"))}
+    peers = (case["sides"].keys() | case["unmeasured"].keys()) - ours
+    installed = {name for name in peers if all(map(find_spec, PEER_MODULES[name.partition(",")[0]]))}
+    assert case["status"] == "passed" and ours and peers and case["checked"] is True
+    assert case["sides"].keys() - ours == case["ratios"].keys() - ours == installed
+    assert all(case["unmeasured"][name]["status"] == "skipped" for name in peers - installed)
+    assert case["agree"] is (True if installed else None)
+
+
+def benchmarked(script, file, *args):
+    script("benchmark", "--small", "--rounds=1", f"--json={file}", *args)
+    return json.loads(file.read_bytes())
+
+
+def test_every_script_and_benchmark_group_has_a_test(importable):
+    from benchmark import GROUPS
+
+    untested = [path.name for path in SCRIPTS.glob("*.py") if f"test_{path.stem}" not in globals()]
+    assert not untested
+    assert set(GROUPS) == {*WITH_DATA, *WITHOUT_DATA}
+
+
+WITH_DATA = ("knn", "detectors", "embedding")
+WITHOUT_DATA = {"training": "", "features": "", "gpu": "kNN"}  # `test_check_gpu` runs the other GPU rows
+
+
+@pytest.mark.parametrize("source", ["synthetic", "real"])
+def test_benchmark(script, data, tmp_path, source):
+    results = benchmarked(script, tmp_path / "out.json", *WITH_DATA, *[f"--data={data}"] * (source == "real"))
+    assert results["data"] == source
+    assert {case["group"] for case in results["cases"]} == set(WITH_DATA)
+    for case in results["cases"]:
+        assert_peers_are_compared_or_skipped(case)
+
+
+@pytest.mark.parametrize("group", WITHOUT_DATA)
+def test_benchmark_groups_that_read_no_data(script, data, tmp_path, group):
+    cases = benchmarked(script, tmp_path / "out.json", group, f"--match={WITHOUT_DATA[group]}", f"--data={data}")[
+        "cases"
+    ]
+    assert cases
+    for case in cases:
+        if group == "features":
+            assert list(case["sides"]) == ["ours"] and case["agree"] is None
+        else:
+            assert_peers_are_compared_or_skipped(case)
+
+
+def test_check_detectors(script, data):
+    rates, aurocs = script("check_detectors", "--small", f"--data={data}").stdout.split("AUROC")
+
+    def figures(table, method):
+        return np.array(re.search(rf"^{method} (.*)", table, re.MULTILINE)[1].split(), float)
+
+    # The last column shows what goes wrong without groups.
+    assert 2 < np.mean([figures(rates, method)[:3] for method in METHODS]) < 8
+    assert figures(rates, "knn")[3] > figures(rates, "knn")[2]
+    assert figures(aurocs, "knn:k=50")[0] > 65
+    assert ("pytorch-ood" in aurocs) == bool(find_spec("pytorch_ood")) != ("pytorch-ood is skipped" in rates)
+
+
+def test_check_scale(script):
+    lines = script("check_scale", "--small").stdout.splitlines()
+    assert len(lines) == 8 and all(int(line.split()[-2]) > 0 for line in lines)
+
+
+def test_fit_estimator(script, data, tmp_path):
+    shipped = geometry.WEIGHTS.read_bytes()
+    assert "--out" in script("fit_estimator", "--small", f"--data={tmp_path}", expect=2).stderr
+    script("fit_estimator", "--small", f"--data={data}", f"--out={tmp_path}/weights.npz")
+    assert geometry.WEIGHTS.read_bytes() == shipped
+    with np.load(tmp_path / "weights.npz") as fitted, np.load(geometry.WEIGHTS) as stored:
+        assert {name: x.shape for name, x in fitted.items()} == {name: x.shape for name, x in stored.items()}
+        assert all(np.isfinite(x).all() for x in fitted.values())
+
+
+def test_check_gpu(script, tmp_path):
+    script("check_gpu", "--small", "--seconds=3000", f"--json={tmp_path}/out.json")
+    results = json.loads((tmp_path / "out.json").read_bytes())
+    assert results["passed"] and results["data"] == "synthetic"
+    assert all(any(name.startswith(f"detector {method},") for name in results["steps"]) for method in METHODS)
+    timings = [step for name, step in results["steps"].items() if name.startswith("timing")]
+    assert len(timings) == 3
+    for case in timings:
+        assert_peers_are_compared_or_skipped(case)
+
+
+@pytest.mark.parametrize(
+    ("args", "first", "others"), [([], "failed", "not run"), (["--small", "--seconds=0"], "out of time", "out of time")]
+)
+def test_check_gpu_fails_without_a_gpu_or_without_time(script, tmp_path, args, first, others):
+    script("check_gpu", f"--json={tmp_path}/out.json", *args, expect=1, JAX_PLATFORMS="cpu")
+    results = json.loads((tmp_path / "out.json").read_bytes())
+    assert not results["passed"] and results["steps"].pop("machine")["status"] == first
+    assert {step["status"] for step in results["steps"].values()} == {others}
+
+
+def test_check_gpu_names_every_missing_package(script, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules.update(platformdirs=None, tensorboardX=None)")
+    refusal = script("check_gpu", "--small", expect=1, PYTHONPATH=str(tmp_path)).stderr
+    assert re.match("not installed: platformdirs, .*tensorboardX", refusal)
+
+
+@pytest.mark.parametrize("name", ["benchmark", "check_gpu"])
+def test_two_cudnns_are_refused(script, tmp_path, name):
+    for cuda in (12, 13):
+        (folder := tmp_path / f"nvidia_cudnn_cu{cuda}-9.0.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: nvidia-cudnn-cu{cuda}\nVersion: 9.0\n")
+    refusal = script(name, "--small", expect=1, PYTHONPATH=str(tmp_path)).stderr
+    assert "nvidia-cudnn-cu12 and nvidia-cudnn-cu13" in refusal and "pip install" in refusal
+
+
+def test_steps_go_on_after_a_hang_an_error_and_a_crash_and_leave_no_process(importable, tmp_path):
+    from gpu_checks.schedule import Step, run
+
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as reader:
+        leave_a_child = f"exec >'{pipe}'; echo started; sleep 600 &"
+        steps = [
+            Step("leaves a child", partial(eval, f"{{'status': __import__('os').system({leave_a_child!r})}}")),
+            Step("hangs", partial(time.sleep, 600), share=1e-3),
+            Step("raises", partial(int, "x")),
+            Step("crashes", partial(os._exit, 1)),
+            Step("passes", partial(dict, status="passed")),
+        ]
+        statuses = [result["status"] for result in run([steps], time.monotonic() + 500)]
+        assert statuses == [0, "out of time", "failed", "failed", "passed"]
+        assert reader.read(100) == b"started\n"
+        assert select.select([reader], [], [], 60)[0] and reader.read(1) == b""  # no process holds the pipe now
+
+
+def test_a_side_that_fails_or_answers_wrongly_fails_its_case_and_the_others_are_still_timed(importable):
+    from benchmarks.harness import Case, run
+
+    def is_one(answers):
+        return answers["ours"] == 1, ""
+
+    one, two, broken = (partial(partial, int, text) for text in "12x")
+    cases = [{"ours": one}, {"ours": two}, {"candidate": broken, "ours": one}]
+    results = list(run([Case("", sides, is_one) for sides in cases], rounds=1))
+    assert [result["status"] for result in results] == ["passed", "failed", "failed"]
+    assert list(results[2]["sides"]) == ["ours"] and "ValueError" in results[2]["unmeasured"]["candidate"]["detail"]
+
+
+@pytest.mark.parametrize("found", [1.1, np.nan])
+def test_an_inexact_answer_fails_its_step(importable, found):
+    from gpu_checks.tolerance import excess, verdict
+
+    exact, inexact = (excess(jnp.array([1.0, value]), np.ones(2), 1e-4) for value in (1.0, found))
+    assert verdict({"a": exact})["status"] == "passed"
+    assert verdict({"a": exact, "b": inexact})["status"] == "failed"
