@@ -12,7 +12,7 @@ from latent_ood.kernels.arrays import Array, full_precision
 from latent_ood.kernels.rows import map_rows
 
 ROLES = ("ids", "labels", "groups", "logits", "features")  # what a file's arrays or columns can be
-ROW_FIELDS = (*ROLES, "seen")
+ROW_FIELDS = (*ROLES, "seen", "shared_ids")
 
 
 class Head(NamedTuple):
@@ -67,6 +67,8 @@ class Embedding:
     columns: Any = field(default=None, repr=False)  # the features' names, if they came from a table
     model: PackedModel | None = field(default=None, repr=False)
     logit_columns: Any = field(default=None, repr=False)
+    shared_ids: Any = field(default=None, repr=False)  # a second id that repeats, such as each frame's video
+    described: str = field(default="", repr=False)  # which of a file's columns or arrays were taken for what
 
     def __len__(self) -> int:
         return len(self.features)
