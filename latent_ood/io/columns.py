@@ -3,131 +3,142 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from latent_ood.embedding import ROLES, Embedding
 from latent_ood.errors import InputError
+from latent_ood.io.cells import as_matrix, is_measurement, is_vector
+from latent_ood.io.column_names import chosen, listing, stem, usual_role
+from latent_ood.io.records import as_record
 
-# The names that need no flag, in any letter case. pandas gives its index no name, or "Unnamed: 0" once read back.
-_USUAL = {
-    "ids": r"ids?|\w+[_ ]id|file([_ ]?(name|path))?|path|name|image|index|unnamed: 0|",
-    "labels": r"labels?|class|target",
-    "groups": r"groups?([_ ]id)?",
-    "logits": r"logits?[\W_]*\d*",
-}
+_is_word = re.compile(r"(?!(nan|n/?a|inf|true|false|null|none)$)[^\W\d]", re.IGNORECASE).match
 
 
-def usual_role(name: str) -> str | None:
-    plain = re.sub(r"^(label|class)[_ ](id|name)$", r"\1", name.strip().casefold())
-    return next((role for role in reversed(_USUAL) if re.fullmatch(_USUAL[role], plain)), None)
+class Table(NamedTuple):
+    frame: pd.DataFrame  # with its rows of empty cells
+    choices: Mapping[str, str]
+    has_header: bool = True
+    row_name: Callable[[int], str] = "row {}".format
 
 
-def chosen(names: Sequence[str], choice: str) -> list[int]:
-    """The places of the columns that `choice` lists: names, patterns such as `f*`, or numbers from 1 such as `2-9`."""
-    places: list[int] = []
-    for item in [choice] if choice in names else map(str.strip, choice.split(",")):
-        found = [place for place, name in enumerate(names) if name == item]
-        if not found and (span := re.fullmatch(r"(\d+)(?:-(\d*))?", item)):
-            last = span[1] if span[2] is None else span[2] or len(names)
-            found = list(range(int(span[1]) - 1, int(last))) if 1 <= int(span[1]) <= int(last) <= len(names) else []
-        places += found or [place for place, name in enumerate(names) if fnmatchcase(name.lower(), item.lower())]
-    return places
+def from_frame(frame: pd.DataFrame, known_features: Sequence[str] = ()) -> Embedding:
+    """Every row is kept, since the caller matches the results to them by position."""
+    roles = _roles(frame, {}, known_features)
+    if name := _suspect(frame, roles["features"], known_features):
+        message = f"the column {name} holds whole numbers, and is taken as a feature; drop it if it is none"
+        warnings.warn(message, stacklevel=2)
+    return _record(frame, roles, {})
 
 
-def with_hints(names: Sequence[str], choices: Mapping[str, str], hints: Mapping[str, str]) -> dict[str, str]:
-    fitting = {role: hint for role, hint in hints.items() if role in ROLES and (hint == "none" or chosen(names, hint))}
-    return fitting | dict(choices)
+def from_table(table: Table, labelled: bool, known_features: Sequence[str]) -> Embedding:
+    """A file's rows of empty cells are left out, and the others keep their numbers, as ids and in messages."""
+    frame, choices, has_header, row_name = table
+    rows = np.flatnonzero(frame.notna().to_numpy().any(1))
+    if has_gaps := len(rows) < len(frame):
+        frame = (frame.iloc[rows] if _has_own_index(frame) else frame.iloc[rows].reset_index(drop=True)).infer_objects()
+    try:
+        roles = _roles(frame, choices, known_features)
+        if "features" not in choices and (name := _suspect(frame, roles["features"], known_features, has_header)):
+            remedy = f"say what it is with --ids={name}, --labels={name}, --groups={name} or --features"
+            raise InputError(f"column {name} holds whole numbers, and may be no feature; {remedy}")
+        record = _record(frame, roles, choices)
+        if record.ids is None:
+            record.ids = rows if has_gaps else None
+        elif len(rows) and str(record.ids[-1]).casefold() in ("total", "sum"):
+            raise InputError(f"its last row is called {record.ids[-1]}; delete it if it is a sum, or rename it")
+        if not has_header:
+            record.columns = record.logit_columns = None
+        return as_record(record, labelled)
+    except InputError as error:
+        message = re.sub(r"(?:^|(?<= in ))row (\d+)", lambda row: row_name(rows[int(row[1])]), str(error), count=1)
+        raise InputError(message) from error
 
 
-def assign_roles(names: Sequence[str], choices: Mapping[str, str]) -> dict[str, list[int]]:
-    """Each role's places. A column with no other role is a feature."""
-    roles = {role: [] if choice == "none" else chosen(names, choice) for role, choice in choices.items()}
+def names_of(frame: pd.DataFrame) -> list[str]:
+    return [str(name).strip() for name in frame.columns.tolist()]
+
+
+def _has_own_index(frame: pd.DataFrame) -> bool:
+    return not isinstance(frame.index, pd.RangeIndex) or frame.index.name is not None
+
+
+def _roles(frame: pd.DataFrame, choices: Mapping[str, str], known_features: Sequence[str]) -> dict[str, list[int]]:
+    """Each role's places. The user decides, then the reference, then a column's values, and last its name."""
+    names, known = names_of(frame), set(map(str.casefold, known_features))
+    given = {role: chosen(names, choice) for role, choice in choices.items()}
     for role, choice in choices.items():
-        if choice != "none" and (not roles[role] or (len(roles[role]) > 1 and role in ROLES[:3])):
-            raise InputError(f"--{role}={choice} names {len(roles[role])} of the columns {_listing(names)}")
-    taken = {place for places in roles.values() for place in places}
-    usual = {place: usual_role(name) or "features" for place, name in enumerate(names) if place not in taken}
-    roles = {role: [place for place in usual if usual[place] == role] for role in ROLES} | roles
+        if choice != "none" and (not given[role] or (len(given[role]) > 1 and role in ROLES[:3])):
+            raise InputError(f"--{role}={choice} names {len(given[role])} of the columns {listing(names)}")
+    taken, has_all_known = set().union(*given.values()), known and known <= set(map(str.casefold, names))
+    roles: dict[str, list[int]] = {role: [] for role in (*ROLES, "vectors", "unused")}
+    for place, (name, dtype) in enumerate(zip(names, frame.dtypes, strict=True)):
+        if place in taken or (not name and frame.iloc[:, place].isna().all()):  # or a spreadsheet's margin
+            continue
+        role = "features" if name.casefold() in known else usual_role(name) or ""
+        if role in ROLES[:3] and not has_all_known and is_measurement(frame.iloc[:, place]):
+            role = ""
+        elif role == "ids" and any(map(pd.api.types.is_list_like, frame.iloc[:1, place])):  # such as a stored image
+            role = "unused"
+        if not role and dtype.kind not in "iufb" and len(cells := frame.iloc[:, place].dropna()):
+            is_text = not is_measurement(cells) and (dtype == "category" or all(map(_is_word, map(str, cells))))
+            role = "vectors" if is_vector(cells.iloc[0]) else "unused" if is_text else ""
+        roles[role or "features"].append(place)
+    if (vectors := roles["vectors"]) and not has_all_known and "features" not in choices:
+        if len(vectors) > 1 or len(roles["features"]) > as_matrix(frame.iloc[:1, vectors]).size:
+            rivals = listing([names[place] for place in vectors + roles["features"]])
+            raise InputError(f"say with --features which of these hold them: {rivals}")
+        roles["features"] = vectors
     # Of several ids, one called so comes first and an unnamed index last.
-    order = {"id": 0, "ids": 0, "": 2, "unnamed: 0": 2}
-    roles["ids"].sort(key=lambda place: order.get(names[place].casefold(), 1))
+    roles["ids"].sort(key=lambda place: {"id": 0, "ids": 0, "": 2, "unnamed: 0": 2}.get(names[place].casefold(), 1))
     roles["labels"].sort(key=lambda place: not names[place].casefold().startswith("label"))
-    if "logits" not in choices and all(re.fullmatch(r"\D*\d+", names[place]) for place in roles["logits"]):
-        roles["logits"].sort(key=lambda place: int(re.sub(r"\D", "", names[place])))
+    roles["logits"].sort(key=lambda place: int(re.sub(r"\D", "", names[place]) or 0))
     # Numbered columns that were sorted as text, with 10 before 2, are put back. Any other order is the user's.
-    own = [names[place] for place in roles["features"]]
-    if "features" not in choices and own == sorted(own) and all(map(str.isdecimal, own)):
+    if (own := [names[place] for place in roles["features"]]) == sorted(own) and all(map(str.isdecimal, own)):
         roles["features"].sort(key=lambda place: int(names[place]))
-    return roles
+    return roles | given | {"ids": [] if choices.get("ids") == "none" else given.get("ids", []) + roles["ids"]}
 
 
-def suspect_column(frame: pd.DataFrame, features: list[int], has_header: bool = True) -> str | None:
+def _suspect(frame: pd.DataFrame, features: list[int], known: Sequence[str], has_header: bool = True) -> str | None:
     """A column of whole numbers that stands out, by its values or its name, is likely an id or a label."""
-    part = frame.iloc[:1000, features]
-    if len(features) < 2 or not all(map(pd.api.types.is_numeric_dtype, set(part.dtypes))):
+    names = names_of(part := frame.iloc[:1000, features])
+    is_known = known and set(map(str.casefold, known)) <= set(map(str.casefold, names))
+    if is_known or len(names) < 2 or any(dtype.kind not in "iufb" for dtype in set(part.dtypes)):
         return None
-    values, stems = part.to_numpy(float, na_value=np.nan), [re.sub(r"\d+", "", str(name)) for name in part.columns]
-    whole, families = np.flatnonzero((values == values.round()).all(0) & values.any(0)), Counter(stems)
-    few, numbered = len(whole) <= min(3, len(features) - 1), max(families.values()) >= max(4, len(features) / 2)
+    values, families = part.to_numpy(float, na_value=np.nan), Counter(map(stem, names))
+    whole = np.flatnonzero((values == values.round()).all(0) & values.any(0))
+    few, numbered = len(whole) <= min(3, len(names) - 1), max(families.values()) >= max(4, len(names) / 2)
     for place in whole:
-        named_apart = has_header and families[stems[place]] == 1 and (few or numbered)
-        at_an_end = not has_header and few and place in (0, len(features) - 1)
-        counts_rows = len(values) >= 20 and (np.diff(values[:, place]) == 1).all()
-        if named_apart or at_an_end or (counts_rows and place == 0):
-            return str(part.columns[place])
+        named_apart = has_header and families[stem(names[place])] == 1 and (few or numbered)
+        at_an_end = not has_header and few and place in (0, len(names) - 1)
+        if named_apart or at_an_end or (place == 0 and len(values) >= 20 and (np.diff(values[:, 0]) == 1).all()):
+            return names[place]
     return None
 
 
-def require_plain_features(frame: pd.DataFrame, features: list[int], has_header: bool = True) -> None:
-    if name := suspect_column(frame, features, has_header):
-        raise InputError(
-            f"column {name} holds whole numbers, and may be no feature; "
-            f"say what it is with --ids={name}, --labels={name}, --groups={name} or --features"
-        )
-
-
-def _listing(names: Sequence[str]) -> str:
-    return ", ".join(names if len(names) <= 8 else [*names[:5], "...", *names[-2:]])
-
-
-def from_frame(frame: pd.DataFrame, roles: dict[str, list[int]] | None = None) -> Embedding:
-    """Features may be a column each, or one column of vectors."""
-    names = [str(name).strip() for name in frame.columns]
-    roles, is_checked = roles or assign_roles(names, {}), roles is not None
-    if not is_checked and (name := suspect_column(frame, roles["features"])):
-        warnings.warn(
-            f"the column {name} holds whole numbers, and is taken as a feature; drop it if it is none", stacklevel=2
-        )
-    if len(frame) and frame.dtypes.eq(object).any():
-        vectors = [place for place in roles["features"] if np.ndim(frame.iloc[0, place]) == 1]
-        roles = roles | {"features": vectors} if len(vectors) == 1 else roles
-    fields: dict[str, Any] = {role: frame.iloc[:, roles[role][0]].to_numpy() for role in ROLES[:3] if roles[role]}
-    if "ids" not in fields and not isinstance(frame.index, pd.RangeIndex):
-        fields["ids"] = frame.index.to_flat_index().map(str).to_numpy()
-    for role, field in (("features", "columns"), ("logits", "logit_columns")):
+def _record(frame: pd.DataFrame, roles: dict[str, list[int]], choices: Mapping[str, str]) -> Embedding:
+    names, index = [*names_of(frame), "the index"], frame.shape[1]
+    columns = {place: frame.iloc[:, place] for role in ROLES[:3] for place in roles[role]}
+    id_like = roles["ids"] + [index] * _has_own_index(frame)
+    if index in id_like:
+        columns[index] = pd.Series(frame.index.to_flat_index().map(str))
+    # The ids are the first id-like column with no repeats. Of the others that repeat, the finest is shared.
+    repeating = [place for place in roles["ids"] if not columns[place].dropna().is_unique]
+    ids = (id_like if "ids" in choices else sorted(id_like, key=lambda place: not columns[place].dropna().is_unique))[
+        :1
+    ]
+    shared = sorted((place for place in repeating if place not in ids), key=lambda place: -columns[place].nunique())
+    used = {role: roles[role][:1] for role in ("labels", "groups")} | {"ids": ids, "shared_ids": shared[:1]}
+    fields: dict[str, Any] = {role: columns[places[0]].to_numpy() for role, places in used.items() if places}
+    for role, field in (("logits", "logit_columns"), ("features", "columns")):
         if roles[role] or role == "features":
-            fields[role], own = _numbers(frame.iloc[:, roles[role]]), tuple(names[place] for place in roles[role])
-            fields[field] = own if len(set(own)) == fields[role].shape[1] else None
-    return Embedding(**fields)
-
-
-def _numbers(frame: pd.DataFrame) -> np.ndarray:
-    if frame.shape[1] == 1 and len(frame) and np.ndim(frame.iloc[0, 0]) == 1:
-        vectors = frame.iloc[:, 0].to_list()
-        if (
-            odd := next((row for row, x in enumerate(vectors) if np.shape(x) != np.shape(vectors[0])), None)
-        ) is not None:
-            raise InputError(
-                f"row {odd} of {frame.columns[0]!r} is not a vector of {len(vectors[0])} numbers like row 0"
-            )
-        return np.stack(vectors)
-    for name, dtype in frame.infer_objects().dtypes.items():
-        if len(frame) and not pd.api.types.is_numeric_dtype(dtype):
-            raise InputError(f"the column {name!r} is not numeric; choose the features, or call it id, label or group")
-    array = frame.to_numpy()
-    return frame.to_numpy(np.float64, na_value=np.nan) if array.dtype == object else array
+            fields[role], own = as_matrix(frame.iloc[:, roles[role]]), tuple(names[place] for place in roles[role])
+            fields[field], used = own if len(set(own)) == fields[role].shape[1] else None, {role: roles[role]} | used
+    used["left_out"] = sorted(set(range(index)).difference(*used.values()))
+    if "features" not in choices and (unused := [names[place] for place in used["left_out"] if names[place]]):
+        warnings.warn(f"left out of the features: {listing(unused)}", stacklevel=2)
+    told = {role.replace("_", " "): listing([names[place] for place in places]) for role, places in used.items()}
+    return Embedding(**fields, described="; ".join(f"{role}: {text}" for role, text in told.items() if text))
