@@ -68,7 +68,8 @@ class Embedding:
     model: PackedModel | None = field(default=None, repr=False)
     logit_columns: Any = field(default=None, repr=False)
     unlabelled: Any = field(default=None, repr=False)  # whether each row's label stands for none
-    shared_ids: Any = None
+    shared_ids: Any = field(default=None, repr=False)  # a second id that repeats, such as each frame's video
+    described: str = field(default="", repr=False)  # which of a file's columns or arrays were taken for what
 
     def __len__(self) -> int:
         return len(self.features)
