@@ -61,7 +61,9 @@ def frame(rows: Mapping[Any, Mapping[Any, str]]) -> pd.DataFrame:
 
 
 def _latex_text(text: Any) -> str:
-    return re.sub(".", lambda match: _LATEX.get(match[0], match[0]), str(text))
+    escaped = "".join(_LATEX.get(each, " " if each < " " or each == "\x7f" else each) for each in str(text))
+    # At the start of a row, these would be arguments of the line break or the rule before it.
+    return "{}" + escaped if re.match(r"\s*[\[*]", escaped) else escaped
 
 
 def _latex(table: Table) -> str:
