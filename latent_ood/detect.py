@@ -37,7 +37,7 @@ def _parser() -> cli.Parser:
     images.add_argument("--seed", type=int, default=0, help="a workdir's seed (0)")
     images.add_argument("--network", help="an open-set workdir's network")
     images.add_argument("--views", type=int, help="how many rotations and flips to average, up to 8")
-    images.add_argument("--levels", type=cli.numbers, metavar="BLACK,WHITE", help="of float and 32-bit pixels")
+    images.add_argument("--levels", type=cli.numbers, metavar="BLACK,WHITE", help="such as 0,4095 for 12-bit data")
 
     score = commands.add_parser("score", help="score inputs with a saved detector")
     score.add_argument("--detector", required=True, type=cli.folder, metavar="DIR")

@@ -11,7 +11,7 @@ from latent_ood.data.labelled import balanced_copies, stratified_split
 from latent_ood.data.sar import ChipPreprocessing, match_clutter, rayleigh_noise, vehicle_labels
 from latent_ood.data.synthetic import magnitude_chip, synthetic_chips
 from latent_ood.errors import InputError
-from latent_ood.io.images import read_grey
+from latent_ood.io.decoding import read_grey
 
 MAGNITUDE = np.random.default_rng(0).rayleigh(size=(20, 24))
 

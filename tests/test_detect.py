@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import tifffile
 from latents import HEAD, draw
 from safetensors.numpy import save_file
 from trees import flags, write_scenes
@@ -133,13 +134,27 @@ def test_a_trained_model_calibrates_on_images_it_never_saw_and_travels_with_the_
     assert page.count("data:image/jpeg") == 2 * 48 and "<b>" not in page and "yellow/" in page.split("<figcaption>")[1]
 
 
-def test_published_weights_screen_with_no_training_and_a_corrupt_image_is_named(photos, command, refusal, tmp_path):
-    arguments = [f"--reference={photos}/known", f"--model={write_weights(tmp_path)}", "--method=mahalanobis:normalize"]
-    command("detect", "fit", *arguments, f"--out={tmp_path}/detector")
+def test_published_weights_screen_with_no_training_and_an_unreadable_image_gets_a_row(
+    photos, command, refusal, tmp_path
+):
+    fit = ["fit", f"--model={write_weights(tmp_path)}", "--method=mahalanobis:normalize", f"--out={tmp_path}/detector"]
+    command("detect", *fit, f"--reference={photos}/known")
     new = shutil.copytree(photos / "@mixed/yellow", tmp_path / "new")
-    arguments = ["score", f"--detector={tmp_path}/detector", f"--input={new}", f"--out={tmp_path}/scores.csv"]
-    command("detect", *arguments)
-    table, before = pd.read_csv(tmp_path / "scores.csv"), (tmp_path / "scores.csv").read_bytes()
-    assert table.is_outlier.all() and table.nearest_reference.str.endswith(".png").all()
-    (new / "zz.JPG").write_bytes(b"not an image")
-    assert "zz.JPG" in refusal("detect", *arguments) and (tmp_path / "scores.csv").read_bytes() == before
+    tifffile.imwrite(new / "bands.tif", np.zeros((9, 9, 5), np.uint8), photometric="minisblack", planarconfig="contig")
+
+    def scored(folder):
+        files = [f"--detector={tmp_path}/detector", f"--input={folder}", f"--out={tmp_path}/scores.csv"]
+        result = command("detect", "score", *files, "--fdr=0.1", f"--html={tmp_path}/page.html")
+        return pd.read_csv(tmp_path / "scores.csv", index_col="id", dtype=str, keep_default_na=False), result
+
+    before, result = scored(new)
+    assert (before.is_outlier == "True").all() and before.nearest_reference.str.endswith(".png").all()
+    assert "5 bands; the first three are used" in result.stderr
+    (new / "003b.JPG").write_bytes(b"not an image")
+    table, result = scored(new)
+    pd.testing.assert_frame_equal(table.drop("003b.JPG"), before)
+    assert table.iloc[4].tolist()[:-1] == ["", "", "True", "", "", "True"] and "damaged" in table.error.iloc[4]
+    assert "13 of 13" in result.stdout and "003b.JPG" in result.stdout
+    assert "003b.JPG" in (tmp_path / "page.html").read_text(encoding="utf-8")
+    pd.testing.assert_frame_equal(scored(new / "003b.JPG")[0], table.iloc[4:5])
+    assert "003b.JPG" in refusal("detect", *fit, f"--reference={new}")

@@ -2,7 +2,9 @@
 
 import html
 import io
+import re
 import shutil
+import subprocess
 
 import numpy as np
 import pandas as pd
@@ -15,7 +17,9 @@ from weights import write_weights
 
 import latent_ood as lo
 from latent_ood.data import photos
-from latent_ood.io.images import PhotoPreprocessing, read_image
+from latent_ood.io.decoding import read_image
+from latent_ood.io.images import PhotoPreprocessing
+from latent_ood.report.page import Table, frame, write_page
 from latent_ood.settings import load_config
 from latent_ood.studies.open_set.methods import methods_of
 from latent_ood.studies.open_set.sets import load_data
@@ -139,6 +143,41 @@ def test_from_scratch_best_takes_the_stage_before_the_last(scenes, tmp_path, bac
     assert methods_of(config)["best"].options["layers"] == {"features": 1, stage: 2}
 
 
+def test_classes_may_hold_folders_or_lie_in_groups(scenes, tmp_path):
+    nested, grouped = (shutil.copytree(scenes, tmp_path / name) for name in ("nested", "grouped"))
+    for index, file in enumerate(sorted(nested.glob("Images/*/*.tif"))):
+        (file.parent / f"day{index % 3}").mkdir(exist_ok=True)
+        file.rename(file.parent / f"day{index % 3}" / file.name)
+    (grouped / "Images/water").mkdir()
+    for name in ("beach", "river"):
+        (grouped / "Images" / name).rename(grouped / "Images/water" / name)
+    assert loaded(nested).record() == loaded(grouped).record() == loaded(scenes).record()
+    for day in ("day0", "day1"):
+        shutil.copy(scenes / "Images/river/river05.tif", nested / f"Images/river/{day}/1.tif")
+    assert {"river/day0/1", "river/day1/1"} < ids(loaded(nested), "unknown")
+
+
+def test_a_workdir_that_never_saw_its_classes_subfolders_keeps_its_split(scenes, tmp_path):
+    root, flat = shutil.copytree(scenes, tmp_path / "data"), loaded(scenes)
+    shutil.copytree(scenes / "Images/runway", root / "Images/beach/more")
+    own = {"data.root": str(root), "data.size": "32", "model.backbone": "resnet20", "model.weights": "none"}
+    config, workdir = finalize(load_config("ucm:1"), SETTING | own | {"methods": "softmax"}), Workdir(tmp_path / "run")
+    assert len(prepare(config, workdir).data.images) == len(flat.images) + 20
+    workdir.write(config, flat.record(), np.empty(0))
+    assert prepare(config, workdir).record == flat.record()
+
+
+def test_any_class_name_is_text_in_latex(tmp_path):
+    names = ["[a] b", "*c", " [d", "e\n\nf", CLASSES[1], "\\g ^~#%{"]
+    table = Table("t", "T", " ".join(names), frame({x: dict.fromkeys(names, x) for x in names}))
+    write_page(tmp_path, [table], facts={})
+    text = (tmp_path / "tables/t.tex").read_text()
+    assert not re.search(r"^\s*[\[*]|\n\n", text, re.MULTILINE)
+    if shutil.which("pdflatex"):
+        page = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{tables/t}\end{document}"
+        subprocess.run(["pdflatex", "-halt-on-error", page], cwd=tmp_path, stdin=subprocess.DEVNULL, check=True)
+
+
 def test_one_picture_in_two_encodings_is_refused(scenes, tmp_path):
     root = shutil.copytree(scenes, tmp_path / "copy")
     Image.open(root / "Images/beach/beach05.tif").save(root / "Images/beach/beach05.jpg")
@@ -185,7 +224,7 @@ def test_class_names_stay_text_and_the_paper_stays_out_of_other_settings(finishe
 
 def test_best_is_the_public_detector_on_the_public_model(finished, scenes):
     model, data = lo.load_model(finished, seed=1), loaded(scenes)
-    train, test = (model.embed(data.images.images[data.rows[part]]) for part in ("train", "test"))
+    train, test = (model.embed(data.pixels(part), value_range=(-1, 1)) for part in ("train", "test"))
     detector = lo.fit_detector("layered_knn", train, labels=data.labels("train"), calibration=test, alpha=0.1)
     found = detector.score(model.embed(scenes / "Images/river"))
     np.testing.assert_allclose(found, np.load(finished / "scores.npz")["best/unknown"][1], rtol=1e-3)

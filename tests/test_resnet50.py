@@ -9,8 +9,8 @@ from weights import DEPTHS, random_tensors, write_weights
 
 import latent_ood as lo
 from latent_ood.io.images import turned
+from latent_ood.io.weights import load_pretrained
 from latent_ood.models.inference import run_batches
-from latent_ood.models.pretrained import load_pretrained
 
 IMAGES = np.random.default_rng(0).uniform(-1, 1, (2, 224, 224, 3)).astype(np.float32)
 
@@ -81,6 +81,17 @@ def test_four_views_make_an_embedding_indifferent_to_rotation(tmp_path):
         (lambda t: t.update({"layer1.0.conv2.weight": np.zeros((4, 1, 3, 3), "f")}), {}, "stage1_0/conv2/kernel"),
         (lambda t: None, {"downsample_in_bottleneck": True}, "downsample_in_bottleneck"),
         (lambda t: None, {"pretrained_cfg": {"mean": [0.5] * 3}}, "mean"),
+        *(
+            (lambda t: None, {"architecture": name}, name)
+            for name in ("resnetblur50", "resnetaa50", "resnet50_gn", "seresnet50", "resnetrs50", "wide_resnet50_2")
+        ),
+        *(
+            (lambda t: None, {"architecture": "resnet50", "model_args": {key: value}}, key)
+            for key, value in (("act_layer", "silu"), ("output_stride", 8), ("aa_layer", "avg"), ("novelty", 1))
+        ),
+        (lambda t: None, {"architecture": "resnet50", "global_pool": "max"}, "global_pool"),
+        (lambda t: None, {"model_type": "resnet", "auto_map": {"AutoModel": "own.Net"}}, "auto_map"),
+        (lambda t: None, [], "JSON object"),
     ],
 )
 def test_other_networks_are_refused(tmp_path, change, config, message):
@@ -89,6 +100,28 @@ def test_other_networks_are_refused(tmp_path, change, config, message):
     save_file(tensors, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match=message):
+        lo.load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"architecture": "resnet50", "num_classes": 5, "global_pool": "avg", "model_args": {"drop_path_rate": 0.1}},
+        {"architecture": "resnet50", "pretrained_cfg": {"license": "mit", "mean": [0.485, 0.456, 0.406]}},
+        {
+            "model_type": "resnet",
+            "hidden_act": "relu",
+            "depths": DEPTHS,
+            "transformers_version": "5",
+            "_name_or_path": "",
+        },
+    ],
+)
+def test_plain_configs_are_accepted_unless_they_scale_pixels_otherwise(tmp_path, config):
+    (write_weights(tmp_path) / "config.json").write_text(json.dumps(config))
+    assert lo.load_model(tmp_path).network.depths == DEPTHS
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"image_std": [0.5] * 3}))
+    with pytest.raises(ValueError, match="image_std"):
         lo.load_model(tmp_path)
 
 
@@ -109,6 +142,7 @@ def test_pickled_weights_are_never_unpickled(tmp_path):
 
     for name in ("pytorch_model.bin", "model.safetensors"):
         (tmp_path / name).write_bytes(pickle.dumps(Trap()))
-        with pytest.raises(ValueError, match="cannot read weights"):
-            lo.load_model(tmp_path / name)
+        for source in (tmp_path / name, tmp_path):
+            with pytest.raises(ValueError, match=r"cannot read weights.*(bin is a pickle|model\.safetensors: )"):
+                lo.load_model(source)
     assert not (tmp_path / "ran").exists()

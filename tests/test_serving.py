@@ -50,6 +50,19 @@ def test_traced_pixels_are_prepared_as_stored_ones(prepare, shape, dtype):
     np.testing.assert_allclose(jax.jit(lambda x: prepare(x, ""))(pixels), prepare(pixels, ""), atol=1e-5)
 
 
+@pytest.mark.parametrize(("scale", "value_range"), [(np.uint8(1), None), (np.float32(1 / 255), (0, 1))])
+def test_traced_colour_with_alpha_and_channels_first_is_read_as_on_the_host(model, scale, value_range):
+    images = RNG.integers(256, size=(2, 4, 30, 34), dtype=np.uint8) * scale
+    traced = jax.jit(lambda x: model.embed(x, value_range=value_range).features)(images)
+    np.testing.assert_allclose(traced, model.embed(images, value_range=value_range).features, atol=2e-3)
+
+
+def test_traced_floats_are_the_networks_input_however_bright(model):
+    images = np.abs(inputs(model, 2))
+    expected = model.embed(images, value_range=(-1, 1)).features
+    np.testing.assert_allclose(jax.jit(model.embed)(images).features, expected, atol=1e-4)
+
+
 def test_an_image_with_nan_is_an_outlier_and_slopes_reach_the_others_pixels(model):
     detector, images = lo.fit_detector("knn", model.embed(inputs(model, 60)), alpha=0.1), inputs(model, 3)
     images[0, 3, 3] = np.nan

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from latent_ood.errors import InputError
-from latent_ood.io.images import read_all, read_grey, resize
+from latent_ood.io.decoding import read_grey
+from latent_ood.io.images import read_all, resize
 from latent_ood.io.listing import image_files
 
 

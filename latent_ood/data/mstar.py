@@ -8,7 +8,8 @@ from latent_ood.data import phoenix
 from latent_ood.data.labelled import LabelledImages
 from latent_ood.data.sar import ChipPreprocessing, vehicle_name
 from latent_ood.errors import InputError
-from latent_ood.io.images import read_all, read_grey
+from latent_ood.io.decoding import read_grey
+from latent_ood.io.images import read_all
 from latent_ood.io.listing import image_files, visible_files
 
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from latent_ood.data.labelled import LabelledImages
 from latent_ood.errors import InputError
-from latent_ood.io.images import PhotoPreprocessing, read_all, read_image
+from latent_ood.io.decoding import read_image
+from latent_ood.io.images import PhotoPreprocessing, read_all
 from latent_ood.io.listing import list_images
 
 
@@ -21,20 +22,29 @@ def class_key(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.casefold())
 
 
-def files_by_class(source: str) -> dict[str, list[Any]]:
-    """An image's class is the folder that holds it. Every source gives the same order: by file name."""
+def files_by_class(source: str, by_parent: bool = False) -> dict[str, list[tuple[str, Any]]]:
+    """Each class's files, with their paths below its folder less the suffix. Every source orders them by file name.
+
+    The classes are those of `list_images`, or with `by_parent` the folders that directly hold the images.
+    """
     listing = list_images(source)
-    folders = (PurePosixPath(Path(source).name, name).parent.name for name in listing.ids)
-    pairs = zip(listing.labels or [] if source.startswith("tfds:") else folders, listing.files, strict=False)
-    classes: dict[str, list[Any]] = {}
-    for name, file in sorted(pairs, key=lambda pair: Path(pair[1].name).stem):
-        classes.setdefault(class_key(name), []).append(file)
+    paths, labels = list(map(PurePosixPath, listing.ids)), listing.labels or []
+    if by_parent and not source.startswith("tfds:"):
+        labels = [path.parent.name or Path(source).name for path in paths]
+    rows = []
+    for label, path, file in zip(labels, paths, listing.files, strict=False):
+        folders = path.parent.parts
+        below = folders[folders.index(label) + 1 :] if label in folders and not by_parent else ()
+        rows.append((path.stem, "/".join([*below, path.stem]), class_key(label), file))
+    classes: dict[str, list[tuple[str, Any]]] = {}
+    for _, name, key, file in sorted(rows, key=lambda row: row[:2]):
+        classes.setdefault(key, []).append((name, file))
     return classes
 
 
-def load_classes(files: dict[str, list[Any]], names: Sequence[str], size: int) -> LabelledImages:
-    rows = [(name, file) for name in names for file in files[class_key(name)]]
-    ids = [f"{name}/{Path(file.name).stem}" for name, file in rows]
+def load_classes(files: dict[str, list[tuple[str, Any]]], names: Sequence[str], size: int) -> LabelledImages:
+    rows = [(name, file) for name in names for _, file in files[class_key(name)]]
+    ids = [f"{name}/{below}" for name in names for below, _ in files[class_key(name)]]
     # One picture in two encodings is not identical, and would land on both sides of a split.
     if twice := [(a[1], b[1]) for (a, first), (b, second) in pairwise(zip(rows, ids, strict=True)) if first == second]:
         raise InputError(f"{twice[0][0]} and {twice[0][1]} have one class and name; keep one copy of the data")

@@ -9,7 +9,8 @@ import numpy as np
 from latent_ood.data.labelled import LabelledImages
 from latent_ood.data.sar import ChipPreprocessing
 from latent_ood.errors import InputError
-from latent_ood.io.images import read_all, read_grey
+from latent_ood.io.decoding import read_grey
+from latent_ood.io.images import read_all
 from latent_ood.io.listing import visible_files
 
 FOLDERS = {"qpm": "png_images/qpm", "mat": "mat_files", "decibel": "png_images/decibel"}

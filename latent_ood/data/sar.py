@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latent_ood.devices import is_traced
 from latent_ood.errors import InputError
-from latent_ood.io.images import has_white, stack_images, to_unit_range
+from latent_ood.io.images import stack_images
+from latent_ood.io.pixels import darkest_for_no_data, has_white, to_unit_range
 from latent_ood.kernels.arrays import namespace
 
 # MSTAR's headers state this range, and SAMPLE's decibel images span it.
@@ -25,12 +27,13 @@ class ChipPreprocessing(NamedTuple):
 
     def __call__(self, pixels: np.ndarray, source: Path | str) -> np.ndarray:
         """QPM, the central crop, and its range stretched to [-1, 1]. `source` names it in errors."""
-        chip = to_unit_range(center_crop(pixels.T if self.transpose else pixels, self.size, source))
+        crop = center_crop(pixels.T if self.transpose else pixels, self.size, source)
+        chip = to_unit_range(darkest_for_no_data(crop))
         xp = namespace(chip)
         if self.rendering == "decibel":
             chip = 10 ** (_DECIBEL_RANGE * (chip - 1) / 40)
         elif self.rendering == "magnitude":
-            if not has_white(pixels.dtype) and chip.min() < 0:
+            if not has_white(pixels.dtype) and not is_traced(chip) and chip.min() < 0:
                 raise InputError(f"{source} has negative pixels, so it cannot hold magnitudes")
             chip = xp.sqrt(chip)
         return 2 * (chip - chip.min()) / xp.where((span := xp.ptp(chip)) > 0, span, 1) - 1

@@ -10,9 +10,9 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
 from latent_ood.errors import InputError
+from latent_ood.io.decoding import IMAGE_SUFFIXES
 from latent_ood.io.tfds import labelled_records
 
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".ppm", ".pgm")
 MOST_MEMBER_BYTES = 2**31  # of one image in a zip, unpacked
 _CLUTTER = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
 
@@ -23,7 +23,7 @@ class Listing(NamedTuple):
     ids: list[str]  # paths below the source
     files: Sequence[Any]  # each has `name` and `open`
     labels: list[str] | None  # the class folders, if every image is in one
-    skipped: int  # files that are not images
+    skipped: int  # files that are not images, and links that lead to none
 
 
 class _Member(NamedTuple):
@@ -67,18 +67,38 @@ def _is_image(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def _names_below(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
-    if (real := folder.resolve()) not in above:  # a link may lead back up
-        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-            if _is_visible(entry.name) and entry.is_dir():
-                yield from _names_below(folder / entry.name, f"{prefix}{entry.name}/", (*above, real))
-            elif _is_visible(entry.name):
-                yield prefix + entry.name
+def expanded(source: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(source))  # noqa: PTH111 (Path's own raises for a name such as ~tile.png)
+
+
+def existing_path(source: str | os.PathLike[str]) -> Path:
+    if not (path := expanded(source)).exists():
+        fault = "is a symbolic link that leads nowhere, or in a loop" if path.is_symlink() else "does not exist"
+        raise InputError(f"{source} {fault}")
+    return path
+
+
+def _names_below(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[tuple[str, bool]]:
+    """Each name, and whether it leads to a file."""
+    above = (*above, folder.resolve())
+    for entry in sorted((x for x in os.scandir(folder) if _is_visible(x.name)), key=lambda entry: entry.name):
+        if entry.is_symlink() and not Path(entry).exists():
+            yield prefix + entry.name, False
+        elif not entry.is_dir():
+            yield prefix + entry.name, entry.is_file()
+        elif not (entry.is_symlink() and _leads_back(Path(entry).resolve(), above)):
+            yield from _names_below(Path(entry), f"{prefix}{entry.name}/", above)
+
+
+def _leads_back(target: Path, above: tuple[Path, ...]) -> bool:
+    """Whether a linked folder holds one on the way to it, or is listed under its own name anyway."""
+    is_listed = target.is_relative_to(above[0]) and all(map(_is_visible, target.relative_to(above[0]).parts))
+    return is_listed or any(folder.is_relative_to(target) for folder in above)
 
 
 def visible_files(folder: Path) -> list[Path]:
     """Every file under `folder`, sorted, without hidden ones and the clutter that operating systems add."""
-    return [folder / name for name in _names_below(folder)]
+    return [folder / name for name, is_file in _names_below(folder) if is_file]
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -112,13 +132,12 @@ def list_images(source: str | os.PathLike[str]) -> Listing:
         return Listing(
             [file.name for _, file in records], [file for _, file in records], labels if all(labels) else None, 0
         )
-    if not (path := Path(source)).exists():
-        raise InputError(f"{source} does not exist")
+    path = existing_path(source)
     if path.is_file() and (_is_image(path.name) or not (zipfile.is_zipfile(path) or path.suffix.lower() == ".zip")):
         return Listing([path.name], [path], None, 0)
     members = None if path.is_dir() else _members(path)
-    names = list(_names_below(path) if members is None else members)
-    if not (ids := list(filter(_is_image, names))):
+    names = dict(_names_below(path)) if members is None else dict.fromkeys(members, True)
+    if not (ids := [name for name, is_file in names.items() if is_file and _is_image(name)]):
         raise InputError(f"{source} holds no images")
     files = _Paths(path, ids) if members is None else [members[name] for name in ids]
     return Listing(ids, files, _class_folders(ids), len(names) - len(ids))

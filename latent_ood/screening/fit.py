@@ -14,7 +14,8 @@ from latent_ood.embedding import Embedding, combine
 from latent_ood.errors import InputError
 from latent_ood.io.images import PhotoPreprocessing, find_levels
 from latent_ood.io.listing import Listing
-from latent_ood.screening.inputs import TableOptions, embedded, holds_features, listed
+from latent_ood.screening.images import embedded
+from latent_ood.screening.inputs import TableOptions, holds_features, listed
 
 if TYPE_CHECKING:
     from latent_ood.trained.model import TrainedModel
@@ -36,7 +37,7 @@ class ModelOptions(NamedTuple):
         prepare = model.preprocessing
         if reference is not None and isinstance(prepare, PhotoPreprocessing) and prepare.levels is None:
             prepare = prepare._replace(levels=find_levels(reference.files))
-        return replace(model, preprocessing=prepare, views=model.views if self.views is None else self.views)
+        return replace(model.with_views(self.views), preprocessing=prepare, legacy_reading=False)
 
 
 def fit(
@@ -55,7 +56,7 @@ def fit(
 
     def read(source: str, listing: Listing | None) -> Embedding:
         if model and listing:
-            return combine(list(embedded(model, listing, source)), np.concatenate)
+            return combine([part for part, _ in embedded(model, listing, source)], np.concatenate)
         record = (
             table.read(source) if source == reference else replace(table, names={}, header=None).read(source, table)
         )

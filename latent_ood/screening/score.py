@@ -15,9 +15,11 @@ from latent_ood.embedding import Embedding, combine
 from latent_ood.errors import InputError
 from latent_ood.files import spreadsheet_text
 from latent_ood.io.listing import Listing
-from latent_ood.screening.inputs import TableOptions, embedded, holds_features, listed
+from latent_ood.screening.images import embedded
+from latent_ood.screening.inputs import TableOptions, holds_features, listed
 
 _MOST_SAMPLED = 5000
+_MOST_NAMED = 10  # unreadable images, in the summary
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,10 @@ def score(detector: Detector, source: str, table: TableOptions, fdr: float | Non
     if fdr is not None:
         detector.discoveries_among(np.empty(0), fdr)  # refuses now what it would refuse afterwards
     listing, columns, sample = None, dict[str, list[Any]](), []
-    rng = np.random.default_rng(0)
+    rng, errors = np.random.default_rng(0), dict[int, str]()
     if holds_features(source):
-        parts: Iterable[Embedding] = [
-            table.read(source, TableOptions(**detector.attached.notes.get("table", {})), labelled=False)
-        ]
+        record = table.read(source, TableOptions(**detector.attached.notes.get("table", {})), labelled=False)
+        parts: Iterable[tuple[Embedding, dict[int, str]]] = [(record, {})]
     elif detector.attached.model is None:
         raise InputError(
             f"this detector was fitted on features with no model, so it cannot score the images in {source}"
@@ -44,8 +45,10 @@ def score(detector: Detector, source: str, table: TableOptions, fdr: float | Non
     else:
         from latent_ood.trained.model import TrainedModel
 
-        parts = embedded(TrainedModel.unpacked(detector.attached.model), listing := listed(source), source)
-    for part in parts:
+        model, listing = TrainedModel.unpacked(detector.attached.model), listed(source)
+        parts = ((part, piece.errors) for part, piece in embedded(model, listing, source, skip_unreadable=True))
+    for part, unreadable in parts:
+        errors |= unreadable
         inputs = detector.checked(part)
         found = {"id": part.ids, **detector.decisions_of(inputs)._asdict()}
         if gallery := State(detector.attached.gallery):
@@ -57,7 +60,18 @@ def score(detector: Detector, source: str, table: TableOptions, fdr: float | Non
                 columns.setdefault(name, []).extend(values.tolist())
     if fdr is not None:
         columns["is_discovery"] = detector.discoveries_among(np.array(columns["p_value"]), fdr).tolist()
+    columns = columns if listing is None else _with_unreadable(columns, listing.ids, errors)
     return Screened(columns, listing, combine(sample, np.concatenate) if sample else None)
+
+
+def _with_unreadable(columns: dict[str, list[Any]], ids: list[str], errors: dict[int, str]) -> dict[str, list[Any]]:
+    """Gives each unreadable image its row: flagged, so that no filter takes it for sound, and otherwise empty."""
+
+    def whole(name: str) -> list[Any]:
+        scored, missing = iter(columns[name]), True if name in ("is_outlier", "is_discovery") else None
+        return [missing if row in errors else next(scored) for row in range(len(ids))]
+
+    return {name: whole(name) for name in columns} | {"id": ids, "error": list(map(errors.get, range(len(ids))))}
 
 
 def write_scores(path: Path, columns: dict[str, list[Any]]) -> None:
@@ -69,13 +83,17 @@ def write_scores(path: Path, columns: dict[str, list[Any]]) -> None:
 
 def summary(detector: Detector, screened: Screened) -> list[str]:
     columns = screened.columns
-    count, flagged = len(columns["id"]), sum(columns["is_outlier"])
+    unreadable = [name for name, error in zip(columns["id"], columns.get("error", ()), strict=False) if error]
+    count, flagged = len(columns["id"]) - len(unreadable), sum(columns["is_outlier"]) - len(unreadable)
     promise = f"in-distribution data gives at most {100 * detector.alpha:g}% on average"
     if detector.settings.threshold_rule != "conformal":
         promise = "Algorithm 1 promises no false-alarm rate"
     lines = [f"{flagged} of {count} inputs are outliers ({flagged / max(count, 1):.1%}); {promise}"]
     if "is_discovery" in columns:
-        lines.append(f"{sum(columns['is_discovery'])} are flagged under false-discovery control")
+        lines.append(f"{sum(columns['is_discovery']) - len(unreadable)} are flagged under false-discovery control")
+    if unreadable:
+        names = ", ".join(unreadable[:_MOST_NAMED]) + " and others" * (len(unreadable) > _MOST_NAMED)
+        lines.append(f"{len(unreadable)} more could not be read, and are flagged as not to be trusted: {names}")
     if screened.sample is not None:
         lines.append(_accuracy(detector.attached.source, screened.sample))
     return lines

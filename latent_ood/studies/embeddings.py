@@ -32,7 +32,7 @@ class Images(NamedTuple):
 
 def embed_sets(model: TrainedModel, sets: Mapping[str, Images], folder: Path) -> dict[str, Embedding]:
     def compute(images: Images) -> dict[str, np.ndarray]:
-        return model.embed(images.make()).matrices()
+        return model.embed(images.make(), value_range=(-1, 1)).matrices()
 
     weights, embeddings = digest(*jax.tree.leaves(model.variables)), {}
     for name, images in sets.items():

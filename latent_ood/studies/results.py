@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 import latent_ood
 from latent_ood.devices import accelerators
 from latent_ood.files import write_text
+from latent_ood.io.images import described
 from latent_ood.studies.cache import digest
 from latent_ood.workdir import FORMAT_VERSION
 
@@ -62,5 +63,5 @@ def training_record(classes: Iterable[str], preprocessing: Any, *arrays: np.ndar
     """What a workdir keeps of the data that it was trained on: images and labels enter as a fingerprint."""
     # In float16, so that another machine's last bit of rounding does not count as other data.
     fingerprint = digest(*(array.astype("<f2" if array.dtype.kind == "f" else "<i4", copy=False) for array in arrays))
-    as_stored = json.loads(json.dumps(preprocessing._asdict()))
+    as_stored = json.loads(json.dumps(described(preprocessing)))
     return {"classes": list(classes), "preprocessing": as_stored, "fingerprint": fingerprint}

@@ -3,17 +3,17 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
-import numpy as np
 from flax import linen as nn
 from ml_collections import ConfigDict
 
 from latent_ood.devices import use_jax
 from latent_ood.errors import InputError
 from latent_ood.io import detector_folder
-from latent_ood.io.images import PhotoPreprocessing
-from latent_ood.models.pretrained import Pretrained, load_pretrained
+from latent_ood.io.images import PhotoPreprocessing, as_levels
+from latent_ood.io.listing import existing_path, expanded
+from latent_ood.io.weights import holds_weights, load_pretrained
+from latent_ood.models.pretrained import Pretrained
 from latent_ood.models.resnet20 import ResNet20
 from latent_ood.models.resnet50 import ResNet50
 from latent_ood.trained.model import PathLike, TrainedModel, stored_preprocessing
@@ -53,17 +53,17 @@ def load_model(
     """Loads a seed of a workdir, a saved detector's model, or a ResNet-50 by hub name or from a folder of weights.
 
     `network` chooses among an open-set study's: subspace (the default), softmax, enn or dpn. `levels` are the black
-    and white of photographs with float or 32-bit pixels. It computes in float32.
+    and white of photographs, in place of their type's. It computes in float32.
     """
     use_jax()
-    path = Path(source)
-    if not path.exists() and len(path.parts) > 1 and path.parent.exists():
-        raise InputError(f"{source} does not exist")  # a mistyped workdir, which the hub need not hear of
+    path = expanded(source)
+    if path.is_symlink() or (len(path.parts) > 1 and path.parent.exists()):
+        existing_path(source)  # the hub need not hear of a mistyped workdir
     if (path / detector_folder.MARKER).exists():
         if (packed := detector_folder.read(path)[-1].model) is None:
             raise InputError(f"the detector {source} was fitted on features, and holds no model")
         model = TrainedModel.unpacked(packed)
-    elif not path.exists() or path.is_file() or (path / "model.safetensors").exists():
+    elif not path.exists() or path.is_file() or holds_weights(path):
         weights = load_pretrained(os.fspath(source))
         classifier = weights.network(len(weights.classes))
         model = TrainedModel(classifier, weights.variables, weights.classes, PhotoPreprocessing(224), published=True)
@@ -71,13 +71,10 @@ def load_model(
         model = load_seed(Workdir(path), seed, network)
     if levels is None:
         return model
-    if (
-        not isinstance(model.preprocessing, PhotoPreprocessing)
-        or len(levels) != 2
-        or not 0 < levels[1] - levels[0] < np.inf
-    ):
-        raise InputError(f"levels must be a black below a white, for a model of photographs, not {levels!r}")
-    return replace(model, preprocessing=model.preprocessing._replace(levels=tuple(map(float, levels))))
+    if not isinstance(model.preprocessing, PhotoPreprocessing):
+        raise InputError("levels are for a model of photographs; a radar chip is stretched to its own range")
+    given = model.preprocessing._replace(levels=as_levels(levels, "levels"), levels_given=True)
+    return replace(model, preprocessing=given)
 
 
 def load_seed(

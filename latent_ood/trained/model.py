@@ -4,8 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,8 +17,8 @@ from latent_ood.data.sar import ChipPreprocessing
 from latent_ood.devices import is_jax, is_traced, placed_like
 from latent_ood.embedding import Embedding, Head, PackedModel, combine
 from latent_ood.errors import InputError
-from latent_ood.io.images import PhotoPreprocessing, has_white, image_digests, read_all, read_image, turned
-from latent_ood.io.listing import Listing, list_images
+from latent_ood.io.batches import Batch, Piece, as_batch, read_piece
+from latent_ood.io.images import PhotoPreprocessing, described, image_digests, turned
 from latent_ood.kernels.arrays import Array, namespace
 from latent_ood.models.inference import round_size, run_batches
 from latent_ood.models.pretrained import Pretrained
@@ -60,6 +59,7 @@ class TrainedModel:
     pretrained: Pretrained | None = None  # what a fine-tuned network started from
     published: bool = False  # nothing in it was fine-tuned, so its own stages are the frozen ones
     trained_on: np.ndarray | None = field(default=None, repr=False)  # digests of its training images, if known
+    legacy_reading: bool = False  # an early detector's files are read as its reference was: see `read_picture`
 
     @property
     def head(self) -> Head | None:
@@ -67,44 +67,52 @@ class TrainedModel:
         layer = self.variables["params"].get("head")
         return Head(layer["kernel"], layer["bias"]) if self.network.head == "linear" else None
 
-    def embed(self, images: PathLike | Sequence[PathLike] | Any, views: int | None = None) -> Embedding:
+    def embed(self, images: Any, views: int | None = None, *, value_range: Sequence[float] | None = None) -> Embedding:
         """Features, logits and named layers, a row an image; for files, also ids and class folders as labels.
 
-        A folder, a zip, `tfds:NAME`, files or an integer array hold stored pixels, and get the preprocessing of the
-        training files. A float array in [-1, 1] is taken as the network's input.
+        `images` is a folder, a zip, `tfds:NAME`, an array or a tensor, or any number of files, open files, arrays and
+        images of Pillow or tifffile. They hold stored pixels, and get the preprocessing of the training files.
+
+        `value_range` is the black and white of float, signed and 32-bit arrays, such as (0, 1). With (-1, 1) they are
+        the network's own input. That is the default for floats, unless they lie wholly in [0, 1] and could be either.
 
         An array of images may be traced. The record then has only features, logits and layers, which are NaN for an
         image that holds NaN or infinity.
         """
         if is_traced(images):
-            inputs = self._prepared(_listed(images), 0)
+            inputs = read_piece(as_batch(images, value_range), range(len(images)), self.preprocessing).inputs
             is_finite = jnp.isfinite(inputs).all((1, 2, 3))[:, None]
-            record = self._with_views(views)._outputs(jnp.where(is_finite[..., None, None], inputs, 0))
+            record = self.with_views(views)._outputs(jnp.where(is_finite[..., None, None], inputs, 0))
             outputs = Embedding(record.features, record.logits, record.layers)
             return jax.tree.map(lambda x: jnp.where(is_finite, x, jnp.nan), outputs)
-        record = combine(list(self.stream(images, views)), np.concatenate)
+        record = combine(list(self.stream(images, views, value_range=value_range)), np.concatenate)
         return jax.tree.map(lambda x: placed_like(x, images), record) if is_jax(images) else record
 
-    def stream(self, images: Any, views: int | None = None) -> Iterator[Embedding]:
-        """`embed` in pieces, for more images than memory holds. The next piece is decoded while one is computed."""
-        model, listing = self._with_views(views), _listed(images)
-        items = listing.files if isinstance(listing, Listing) else listing
-        size = 8 * round_size(self.preprocessing.size**2)
+    def stream(
+        self, images: Any, views: int | None = None, *, value_range: Sequence[float] | None = None
+    ) -> Iterator[Embedding]:
+        """`embed` in pieces, for more images than memory holds."""
+        return (part for part, _ in self.with_views(views).pieces(as_batch(images, value_range)))
+
+    def pieces(self, batch: Batch, skip_unreadable: bool = False) -> Iterator[tuple[Embedding, Piece]]:
+        """Each record with the piece that it is of. The next piece is decoded while one is computed."""
+        rows, size = range(len(batch.items)), 8 * round_size(self.preprocessing.size**2)
+        read = partial(read_piece, batch, prepare=self.preprocessing, legacy=self.legacy_reading)
         with ThreadPoolExecutor(1) as reader:
-            coming = reader.submit(self._prepared, items[:size], 0)
-            for start in range(0, max(len(items), 1), size):
-                inputs, rows = coming.result(), slice(start, start + size)
-                coming = reader.submit(self._prepared, items[rows.stop : rows.stop + size], rows.stop)
-                part = model._outputs(inputs)
-                part.model = model.packed
+            coming = reader.submit(read, rows[:size])
+            for stop in range(size, max(len(rows), 1) + size, size):
+                piece = coming.result()
+                if piece.errors and not skip_unreadable:
+                    raise InputError(piece.errors[min(piece.errors)])
+                coming = reader.submit(read, rows[stop : stop + size])
+                part = self._outputs(piece.inputs)
+                part.model = self.packed
                 if self.trained_on is not None:
-                    part.seen = np.isin(image_digests(inputs), self.trained_on)
-                if isinstance(listing, Listing):
-                    part.ids, part.labels = (
-                        np.array(listing.ids[rows]),
-                        listing.labels and np.array(listing.labels[rows]),
-                    )
-                yield part
+                    part.seen = np.isin(image_digests(piece.inputs), self.trained_on)
+                part.ids, part.labels = (
+                    names and np.array([names[row] for row in piece.rows], str) for names in (batch.ids, batch.labels)
+                )
+                yield part, piece
 
     def finish(self, views: Iterable[View]) -> Embedding:
         """Runs the trained part on each view, and averages."""
@@ -122,7 +130,8 @@ class TrainedModel:
             "backbone": type(self.network).__name__,
             "network": {key: value for key, value in settings.items() if key not in ("parent", "name")},
             "classes": self.classes,
-            "preprocessing": self.preprocessing._asdict(),
+            "preprocessing": described(self.preprocessing),
+            "legacy_reading": self.legacy_reading,
             "views": self.views,
             "published": self.published,
         }
@@ -143,9 +152,10 @@ class TrainedModel:
             Pretrained(tree["pretrained"]) if "pretrained" in tree else None,
             stored["published"],
             tree.get("trained_on"),
+            stored.get("legacy_reading", True),
         )
 
-    def _with_views(self, views: int | None) -> "TrainedModel":
+    def with_views(self, views: int | None) -> "TrainedModel":
         model = self if views is None else replace(self, views=views)
         if model.views not in range(1, 9):
             raise InputError(f"views must be from 1 to 8, not {model.views!r}")
@@ -154,40 +164,3 @@ class TrainedModel:
     def _outputs(self, inputs: Array) -> Embedding:
         cut = getattr(self.network, "frozen_blocks", 0)
         return self.finish(frozen_view(self.pretrained, cut, inputs, view) for view in range(self.views))
-
-    def _prepared(self, items: Any, start: int) -> Array:
-        prepare, size, channels = self.preprocessing, self.preprocessing.size, self.preprocessing.channels
-        if not len(items):
-            return np.empty((0, size, size, channels), np.float32)
-        if isinstance(items, list):
-            return read_all(lambda path: prepare(read_image(path, channels), path), items)
-        array = items[..., None] if items.ndim == 3 else items
-        if array.ndim != 4 or array.shape[-1] not in (1, channels) or array.dtype.kind not in "iuf":
-            raise InputError(f"images must be [n, height, width, {channels}], not {items.dtype}{list(items.shape)}")
-        if array.dtype.kind != "f":
-            if not has_white(array.dtype):
-                raise InputError(f"stored pixels must be uint8 or uint16, so that white is known, not {array.dtype}")
-            pixels = array[..., 0] if array.shape[-1] == 1 else array
-            if is_traced(pixels):
-                return jax.vmap(lambda one: jnp.atleast_3d(prepare(one, "each image")))(pixels)
-            return read_all(lambda i: prepare(pixels[i], f"image {start + i}"), range(len(array)))
-        if array.shape[1:] != (size, size, channels):
-            raise InputError(f"float images are the network's input, {(size, size, channels)}, not {array.shape[1:]}")
-        if not is_traced(array) and not (in_range := (np.abs(array) <= 1 + 1e-6).all((1, 2, 3))).all():
-            raise InputError(f"float images must lie in [-1, 1], and image {start + in_range.argmin()} does not")
-        return array.astype(np.float32, copy=False)
-
-
-def _listed(images: Any) -> Listing | Array:
-    if isinstance(images, Listing):
-        return images
-    if isinstance(images, str | os.PathLike):
-        return list_images(images)
-    if isinstance(images, Sequence) and images and isinstance(images[0], str | os.PathLike):
-        return Listing(list(map(os.fspath, images)), list(map(Path, images)), None, 0)
-    if isinstance(images, Sequence) and len(shapes := {np.shape(image) for image in images}) > 1:
-        raise InputError(f"arrays of {len(shapes)} shapes cannot be one batch; embed each shape alone, or give files")
-    array = jnp.atleast_1d(images) if is_traced(images) else np.atleast_1d(np.asarray(images))
-    if array.ndim == 3 and array.shape[-1] in (1, 3, 4):
-        raise InputError(f"images of shape {list(array.shape)} look like one image; give a batch, as images[None]")
-    return array

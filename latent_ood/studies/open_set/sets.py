@@ -1,5 +1,6 @@
 """The images of an open-set study, and what the frozen stages make of them."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -43,9 +44,9 @@ class OpenSetData:
         return training_record(self.classes, PhotoPreprocessing(self.images.images.shape[1]), *trained_on, *weights)
 
 
-def load_data(config: ConfigDict) -> OpenSetData:
+def load_data(config: ConfigDict, by_parent: bool = False) -> OpenSetData:
     data = config.data
-    if not data.root.startswith("tfds:") and not (data.root and Path(data.root).exists()):
+    if not data.root.startswith("tfds:") and not (data.root and os.path.lexists(data.root)):
         lack = f"{data.root} does not exist" if data.root else "data.root is not set"
         command = download_command("ucmerced", data.root or "DATA/ucmerced")
         raise InputError(f"{lack}. Get UC Merced with `{command}`, and give that folder as --config.data.root")
@@ -53,7 +54,9 @@ def load_data(config: ConfigDict) -> OpenSetData:
     [(name, count)] = Counter(map(photos.class_key, names)).most_common(1)
     if count > 1:
         raise InputError(f"the class {name} is named twice among data.known, data.unknown and data.outliers")
-    files = photos.files_by_class(data.root)
+    files = photos.files_by_class(data.root, by_parent)
+    if not files.keys() >= (wanted := set(map(photos.class_key, names))):  # they may lie in groups, or beside others
+        files = max(files, photos.files_by_class(data.root, by_parent=True), key=lambda each: len(wanted & each.keys()))
     for key in ("known", "unknown", "outliers"):
         if missing := [name for name in data[key] if photos.class_key(name) not in files]:
             present = ", ".join(sorted(files)) or "no images"
@@ -73,7 +76,7 @@ def load_data(config: ConfigDict) -> OpenSetData:
             raise InputError(f"the class {name} has too few distinct images to both train and test")
     parts = {"train": known & ~test, "test": known & test, "unknown": unknown, "outliers": outliers}
     lossy = any(
-        file.name.lower().endswith((".jpg", ".jpeg")) for name in names for file in files[photos.class_key(name)]
+        file.name.lower().endswith((".jpg", ".jpeg")) for name in names for _, file in files[photos.class_key(name)]
     )
     return OpenSetData(data.known, images, {name: np.flatnonzero(rows) for name, rows in parts.items()}, lossy)
 

@@ -1,6 +1,7 @@
 """The open-set study, as `studies/run.py` drives it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,7 +15,8 @@ from tqdm import tqdm
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
 from latent_ood.files import write_arrays, write_json
-from latent_ood.models.pretrained import Pretrained, load_pretrained
+from latent_ood.io.weights import load_pretrained
+from latent_ood.models.pretrained import Pretrained
 from latent_ood.report.open_set import write_report
 from latent_ood.studies import estimates
 from latent_ood.studies.embeddings import (
@@ -68,10 +70,20 @@ def prepare(config: ConfigDict, workdir: Workdir) -> Prepared:
         if config.model.frozen_blocks >= sum(pretrained.depths):
             raise InputError(f"model.frozen_blocks must leave one of the {sum(pretrained.depths)} blocks to train")
         data = replace(data, pretrained=pretrained)
+    data = _as_trained(data, config, workdir)
     _rehearse_methods(config, data)
     shifts = config.analysis.shifts, config.analysis.shift_size
     suite = estimates.Suite(data.pixels("test")[::2], data.labels("test")[::2], *shifts)
     return Prepared(data, FrozenViews(config, data, workdir.path / "cache" / "frozen"), suite)
+
+
+def _as_trained(data: OpenSetData, config: ConfigDict, workdir: Workdir) -> OpenSetData:
+    """A workdir that was trained without the images in its classes' subfolders keeps its split."""
+    with suppress(InputError):  # no workdir yet, or other data, which its own check names
+        if (record := workdir.read()[1]) != data.record():
+            earlier = replace(load_data(config, by_parent=True), pretrained=data.pretrained)
+            return earlier if earlier.record() == record else data
+    return data
 
 
 def _rehearse_methods(config: ConfigDict, data: OpenSetData) -> None:

@@ -9,7 +9,8 @@ from latent_ood.data.labelled import LabelledImages
 from latent_ood.data.photos import class_key, held_out
 from latent_ood.errors import InputError
 from latent_ood.files import spreadsheet_text
-from latent_ood.io.images import PhotoPreprocessing, find_levels, image_digests, read_all, read_image
+from latent_ood.io.decoding import read_image
+from latent_ood.io.images import PhotoPreprocessing, find_levels, image_digests, read_all
 from latent_ood.io.listing import Listing, list_images
 from latent_ood.studies.shift.sets import ImageSet, ShiftData
 

@@ -42,7 +42,7 @@ def search(config: ConfigDict, folder: Path, sigmas: Sequence[float]) -> pd.Seri
                 workdir.write(config_at(sigma), data.record, image_digests(data.training_images))
                 train(config_at(sigma), data, workdir, range(config.num_seeds))
             for seed in range(config.num_seeds):
-                embedding = load_seed(workdir, seed).embed(data.validation.images)
+                embedding = load_seed(workdir, seed).embed(data.validation.images, value_range=(-1, 1))
                 if not diverged([embedding], f"Seed {seed} at sigma {sigma:g}", []):
                     frames.append(to_frame(accuracy_rows(seed, data.validation, embedding)).assign(sigma=sigma))
         require_any(frames)
