@@ -73,7 +73,12 @@ def _fit(args: argparse.Namespace) -> None:
     limit = "a threshold for each class" if args.per_class else f"threshold {detector.threshold:.6g}"
     own_rows = "rows" if args.threshold_rule == "algorithm1" else "rows left out of the fit"
     rows = "rows of --calibration" if given else own_rows
+    if columns := detector.attached.notes["columns"]:
+        print(columns)
     print(f"{method}: {limit} at alpha={detector.alpha:g}, from {count} {rows}; saved to {args.out}")
+    if "row_scores" in detector.calibration:
+        items = len(set(detector.calibration["groups"].tolist()))
+        print(f"note: rows that are near copies or share an id count once, which makes {items} items of those {count}")
     if not given and args.model is None and args.threshold_rule == "conformal":
         print("note: if the network trained on these rows, give features of others as --calibration")
 

@@ -113,7 +113,7 @@ def main() -> None:
         f"Percent flagged at alpha={_ALPHA}, over {splits} splits", pd.DataFrame(rates).round(1).to_string(), sep="\n"
     )
 
-    blurred = lo.load_model(workdir.path).embed(shifted(test.images[::2], "blur", 2)).features
+    blurred = lo.load_model(workdir.path).embed(shifted(test.images[::2], "blur", 2), value_range=(-1, 1)).features
     numbered = replace(scenes[trains], labels=np.unique(scenes.labels[trains], return_inverse=True)[1])
     table = aurocs("UC Merced", numbered, scenes.features[known & ~trains], scenes.features[unknown])
     reference = lo.Embedding(radar["reference"], labels=radar["labels"], head=head)

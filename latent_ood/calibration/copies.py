@@ -49,7 +49,9 @@ def find_copies(records: list[Embedding], by_direction: bool) -> Copies | None:
         if records[0].labels is not None:
             items = np.where(_is_most_of_a_class(items, records[0].labels), distinct, items)
     for names in ids:
-        if len(np.unique((linked := _joined(items, names))[-len(last) :])) >= _FEWEST_IDS:
+        is_missing = names == "" if names.dtype.kind == "U" else names != names
+        numbers = np.where(is_missing, np.arange(len(names)), _first_alike(names))
+        if len(np.unique((linked := _joined(items, numbers))[-len(last) :])) >= _FEWEST_IDS:
             items = linked
     is_copied = np.bincount(items)[items[-len(last) :]] > 1
     return Copies(distinct, items) if is_copied.mean() >= _HARMLESS_SHARE else None

@@ -129,8 +129,8 @@ def _counted(held_out: Embedding, items: np.ndarray, distinct: np.ndarray, alpha
     """Grouped by item, unless the items are too few for `alpha`. No threshold keeps it then, and rows come nearest."""
     if (count := _count(items)) < calibration_size(alpha) <= _count(distinct):
         warnings.warn(
-            f"the calibration rows are copies of only {count} items, and alpha={alpha} needs {calibration_size(alpha)}: "
-            f"about {1 / (count + 1):.1%} of new items may be flagged",
+            f"the calibration rows are copies of only {count} items, and alpha={alpha} needs "
+            f"{calibration_size(alpha)}: about {1 / (count + 1):.1%} of new items may be flagged",
             stacklevel=4,
         )
         items = distinct

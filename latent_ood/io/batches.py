@@ -9,10 +9,11 @@ import numpy as np
 
 from latent_ood.devices import is_traced, use_jax
 from latent_ood.errors import InputError
+from latent_ood.files import as_path
 from latent_ood.io.arrays import as_array
 from latent_ood.io.decoding import is_image_object, read_picture
 from latent_ood.io.images import PhotoPreprocessing, as_levels, map_files, stack_images
-from latent_ood.io.listing import Listing, expanded, list_images
+from latent_ood.io.listing import Listing, list_images
 from latent_ood.io.pixels import as_grey, first_bands, has_white, mask_no_data, on_white
 from latent_ood.kernels.arrays import Array, namespace
 
@@ -88,7 +89,7 @@ def read_piece(batch: Batch, rows: range, prepare: Any, legacy: bool = False) ->
 
 def _item(image: Any) -> Any:
     if isinstance(image, str | os.PathLike):
-        return expanded(image)
+        return as_path(image)
     if is_image_object(image):
         return image
     if (array := _numbers(image)).ndim not in (2, 3):

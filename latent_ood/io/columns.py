@@ -63,7 +63,9 @@ def names_of(frame: pd.DataFrame) -> list[str]:
 
 
 def _has_own_index(frame: pd.DataFrame) -> bool:
-    return not isinstance(frame.index, pd.RangeIndex) or frame.index.name is not None
+    """Unnamed numbers that count the rows, or that start again as after `concat`, identify nothing."""
+    restarts = frame.index.dtype.kind == "i" and frame.index.has_duplicates
+    return frame.index.name is not None or not (isinstance(frame.index, pd.RangeIndex) or restarts)
 
 
 def _roles(frame: pd.DataFrame, choices: Mapping[str, str], known_features: Sequence[str]) -> dict[str, list[int]]:
@@ -127,9 +129,7 @@ def _record(frame: pd.DataFrame, roles: dict[str, list[int]], choices: Mapping[s
         columns[index] = pd.Series(frame.index.to_flat_index().map(str))
     # The ids are the first id-like column with no repeats. Of the others that repeat, the finest is shared.
     repeating = [place for place in roles["ids"] if not columns[place].dropna().is_unique]
-    ids = (id_like if "ids" in choices else sorted(id_like, key=lambda place: not columns[place].dropna().is_unique))[
-        :1
-    ]
+    ids = sorted(id_like, key=lambda place: "ids" not in choices and not columns[place].dropna().is_unique)[:1]
     shared = sorted((place for place in repeating if place not in ids), key=lambda place: -columns[place].nunique())
     used = {role: roles[role][:1] for role in ("labels", "groups")} | {"ids": ids, "shared_ids": shared[:1]}
     fields: dict[str, Any] = {role: columns[places[0]].to_numpy() for role, places in used.items() if places}

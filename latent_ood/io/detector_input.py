@@ -78,10 +78,13 @@ def labelled_source(held_out: Embedding, classes: Any) -> dict[str, np.ndarray]:
 
 
 def _logits(record: Embedding, method: str, expected: str | None) -> tuple[Any, str]:
-    """As logits, with the form that they came in. With none `expected`, or from a model of ours, they are logits."""
+    """As logits, with the form that they came in.
+
+    They are taken as they come if none is `expected`, and from our own cosine head, whose output can sum to 1.
+    """
     if record.logits is None or not record.logits.size:
         return record.logits, LOGITS
-    if expected is None or record.model is not None:
+    if expected is None or (record.model is not None and record.head is None):
         return with_both_classes(record.logits), LOGITS
     if (form := form_of(record.logits, expected)) != LOGITS and getattr(find_method(method), "NEEDS_RAW_LOGITS", False):
         raise InputError(

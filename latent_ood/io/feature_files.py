@@ -1,6 +1,5 @@
 """Reading features, and a last layer, from files. None of the formats can run code."""
 
-import os
 import re
 import zipfile
 import zlib
@@ -13,7 +12,8 @@ import ml_dtypes
 import numpy as np
 
 from latent_ood.embedding import Embedding
-from latent_ood.errors import InputError
+from latent_ood.errors import InputError, named_as
+from latent_ood.files import as_path
 from latent_ood.io.column_names import with_hints
 from latent_ood.io.records import as_record
 
@@ -21,10 +21,6 @@ _ARRAYS, _TEXT = (".npy", ".npz", ".safetensors"), (".csv", ".tsv", ".txt")
 BINARY_SUFFIXES = (*_ARRAYS, ".parquet", ".pq")
 FEATURE_SUFFIXES = (*BINARY_SUFFIXES, *_TEXT)
 _USUAL = {"features": "features", "logits": "logits", "labels": "labels?", "groups": "groups?", "ids": "ids?"}
-
-
-def expanded(path: str | Path) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises for a name such as ~draft.csv
 
 
 def read_features(
@@ -40,7 +36,7 @@ def read_features(
 
     `hints` are choices that count only where the file has what they name. `known_features` are the reference's.
     """
-    path, choices, hints = expanded(path), choices or {}, hints or {}
+    path, choices, hints = as_path(path), choices or {}, hints or {}
     with _naming(path):
         if path.suffix.lower() in _ARRAYS:
             return as_record(_from_arrays(_read_arrays(path), choices, hints), labelled)
@@ -56,11 +52,11 @@ def read_features(
 
 def read_head(source: str) -> tuple[np.ndarray, np.ndarray | None]:
     """`FILE` holds a matrix and perhaps a vector; `FILE:LAYER` takes those whose names start with `LAYER`."""
-    file, _, layer = (source, "", "") if expanded(source).exists() or ":" not in source else source.rpartition(":")
+    file, _, layer = (source, "", "") if as_path(source).exists() or ":" not in source else source.rpartition(":")
     with _naming(Path(file)):
         if Path(file).suffix.lower() not in _ARRAYS:
             raise InputError(f"a head must be in one of {', '.join(_ARRAYS)}")
-        arrays = _read_arrays(expanded(file))
+        arrays = _read_arrays(as_path(file))
         own = [array for name, array in arrays.items() if re.match(rf"{re.escape(layer)}([\W_]|$)", name) or not layer]
         matrices, vectors = ([array for array in own if array.ndim == axes] for axes in (2, 1))
         if len(matrices) != 1 or len(vectors) > 1:
@@ -71,9 +67,10 @@ def read_head(source: str) -> tuple[np.ndarray, np.ndarray | None]:
 @contextmanager
 def _naming(path: Path) -> Iterator[None]:
     try:
-        yield
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+        with named_as(path):
+            yield
+    except InputError:
+        raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         reason = "it holds Python objects, or is damaged" if "pickle" in str(error) else error
         raise InputError(f"cannot read {path}: {reason}") from error

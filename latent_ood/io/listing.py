@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
 from latent_ood.errors import InputError
+from latent_ood.files import as_path
 from latent_ood.io.decoding import IMAGE_SUFFIXES
 from latent_ood.io.tfds import labelled_records
 
@@ -67,13 +68,9 @@ def _is_image(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def expanded(source: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(source))  # noqa: PTH111 (Path's own raises for a name such as ~tile.png)
-
-
 def existing_path(source: str | os.PathLike[str]) -> Path:
-    if not (path := expanded(source)).exists():
-        fault = "is a symbolic link that leads nowhere, or in a loop" if path.is_symlink() else "does not exist"
+    if not (path := as_path(source)).exists():
+        fault = "is a symbolic link that leads nowhere" if path.is_symlink() else "does not exist"
         raise InputError(f"{source} {fault}")
     return path
 

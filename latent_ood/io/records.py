@@ -18,7 +18,7 @@ def as_record(features: Any, labelled: bool = True, known_features: Sequence[str
     if (frame := _as_frame(features)) is not None:
         from latent_ood.io.columns import from_frame
 
-        record = from_frame(frame)
+        record = from_frame(frame, known_features)
     elif isinstance(features, Mapping):
         names = (*ROW_FIELDS, "layers", "head", "classes")
         fields: dict[str, Any] = {"features": None} | {key: features[key] for key in names if key in features}

@@ -12,7 +12,7 @@ import numpy as np
 from flax import traverse_util
 
 from latent_ood.errors import InputError
-from latent_ood.io.listing import expanded
+from latent_ood.files import as_path
 from latent_ood.models.pretrained import Pretrained, read_tensors
 
 _MEAN, _STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -69,7 +69,7 @@ def holds_weights(folder: Path) -> bool:
 
 def load_pretrained(source: str) -> Pretrained:
     """`source` is a hub name, or a folder with `model.safetensors` and, if it has one, `config.json`."""
-    path = expanded(source)
+    path = as_path(source)
     path = path if path.exists() else _download(source)
     weights = path if path.is_file() else path / "model.safetensors"
     if weights.suffix in _PICKLES or not weights.exists():

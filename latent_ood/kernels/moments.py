@@ -66,7 +66,7 @@ def scatter(rows: Array, centers: Array, index: np.ndarray | None = None, unit: 
 
 
 def is_wide(rows: Array) -> bool:
-    """Whether to factor the rows themselves, since their covariance would be far larger. It raises if both are large."""
+    """Whether to factor the rows themselves, as their covariance would be far larger. It raises past the limit."""
     if min(rows.shape) > _MOST_FACTORED:
         raise InputError(
             f"this method takes at most {_MOST_FACTORED} rows or as many columns, not {len(rows)} by {rows.shape[1]}"

@@ -54,20 +54,21 @@ def fit(
     if model and not model.published and not listings[0] and calibration is None:
         raise InputError("features do not show which images the network trained on; give --calibration")
 
-    def read(source: str, listing: Listing | None) -> Embedding:
+    def read(source: str, listing: Listing | None, first: Embedding | None = None) -> Embedding:
         if model and listing:
             return combine([part for part, _ in embedded(model, listing, source)], np.concatenate)
-        record = (
-            table.read(source) if source == reference else replace(table, names={}, header=None).read(source, table)
-        )
+        if first is None:
+            record = table.read(source)
+        else:
+            record = replace(table, names={}, header=None).read(source, table, known_features=first.columns or ())
         if model and record.features.shape[1] != (width := model.embed([]).features.shape[1]):
             raise InputError(f"{source} is {record.features.shape[1]} wide, and the model's features {width}")
         return replace(record, head=model.head, classes=model.classes, model=model.packed) if model else record
 
-    record, held_out = (*map(read, sources, listings), None)[:2]
-    assert record is not None
+    record = read(reference, listings[0])
+    held_out = None if calibration is None else read(calibration, listings[1], record)
     detector = fit_detector(method, record, calibration=held_out, **arguments)
-    notes: dict[str, Any] = {"table": asdict(table)}
+    notes: dict[str, Any] = {"table": asdict(table), "columns": record.described}
     if not listings[0]:
         return replace(detector, attached=replace(detector.attached, notes=notes))
     gallery = {} if hasattr(find_method(method), "search") else knn.fit(record) | {"ids": record.ids}

@@ -36,7 +36,8 @@ def score(detector: Detector, source: str, table: TableOptions, fdr: float | Non
     listing, columns, sample = None, dict[str, list[Any]](), []
     rng, errors = np.random.default_rng(0), dict[int, str]()
     if holds_features(source):
-        record = table.read(source, TableOptions(**detector.attached.notes.get("table", {})), labelled=False)
+        earlier = TableOptions(**detector.attached.notes.get("table", {}))
+        record = table.read(source, earlier, labelled=False, known_features=detector.settings.columns or ())
         parts: Iterable[tuple[Embedding, dict[int, str]]] = [(record, {})]
     elif detector.attached.model is None:
         raise InputError(

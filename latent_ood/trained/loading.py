@@ -9,9 +9,10 @@ from ml_collections import ConfigDict
 
 from latent_ood.devices import use_jax
 from latent_ood.errors import InputError
+from latent_ood.files import as_path
 from latent_ood.io import detector_folder
 from latent_ood.io.images import PhotoPreprocessing, as_levels
-from latent_ood.io.listing import existing_path, expanded
+from latent_ood.io.listing import existing_path
 from latent_ood.io.weights import holds_weights, load_pretrained
 from latent_ood.models.pretrained import Pretrained
 from latent_ood.models.resnet20 import ResNet20
@@ -56,7 +57,7 @@ def load_model(
     and white of photographs, in place of their type's. It computes in float32.
     """
     use_jax()
-    path = expanded(source)
+    path = as_path(source)
     if path.is_symlink() or (len(path.parts) > 1 and path.parent.exists()):
         existing_path(source)  # the hub need not hear of a mistyped workdir
     if (path / detector_folder.MARKER).exists():

@@ -85,7 +85,7 @@ def _radar(inputs: Inputs, width: int) -> Arrays:
     def copies(images: np.ndarray, count: int) -> np.ndarray:
         parts = np.split(np.arange(count) % len(images), max(1, count // 10_000))
         noisy = (add_noise(images[rows], config.train.noise_sigma, seed) for seed, rows in enumerate(parts))
-        return np.concatenate([model.embed(part).features for part in noisy])
+        return np.concatenate([model.embed(part, value_range=(-1, 1)).features for part in noisy])
 
     head = model.variables["params"]["head"]
     return {

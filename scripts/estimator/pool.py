@@ -20,7 +20,8 @@ from latent_ood.data import mstar, photos
 from latent_ood.data.labelled import LabelledImages, stratified_split
 from latent_ood.data.synthetic import synthetic_chips
 from latent_ood.files import write_arrays
-from latent_ood.io.images import PhotoPreprocessing, read_all, read_image, resize, stack_images
+from latent_ood.io.decoding import read_image
+from latent_ood.io.images import PhotoPreprocessing, read_all, resize, stack_images
 from latent_ood.io.listing import list_images
 from latent_ood.models.inference import run_batches
 from latent_ood.models.resnet20 import ResNet20

@@ -72,7 +72,6 @@ def exactness(inputs: Inputs) -> list[list[Step]]:
         [
             Step(f"detector {text}, {count} x {width}", partial(scoring.detector, text, count, width))
             for text in (*METHODS, "mahalanobis:normalize", "mahalanobis:relative")
-            if count > width or text != "layered_knn"  # whose definition turns complex at repeated eigenvalues
         ]
         for count, width in ([(200, 32)] if small else [(2000, 256), (100, 256)])  # also fewer rows than columns
     ]
