@@ -62,13 +62,13 @@ def replacing(path: Path) -> Iterator[Path]:
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
         if path.exists():
-            _copy_access(path, partial)
+            copy_access(path, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _copy_access(source: Path, target: Path) -> None:
+def copy_access(source: Path, target: Path) -> None:
     status = source.stat()
     for owner in (status.st_uid, -1):  # only root may keep the owner, but any member may keep the group
         with suppress(OSError, AttributeError):

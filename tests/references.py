@@ -38,7 +38,10 @@ def mahalanobis(fit, new, normalize=False, relative=False):
     if not normalize:
         residuals = _residuals(rows, fit.labels)
         spreads = np.sqrt((residuals**4).sum(0) / np.maximum((residuals**2).sum(0), 1e-300))
-        rows, others = (x / np.where(spreads > 0, spreads, spreads[spreads > 0].mean()) for x in (rows, others))
+        rows, others = (
+            x / np.where(spreads > 0, spreads, np.quantile(spreads[spreads > 0], 0.5, method="lower"))
+            for x in (rows, others)
+        )
     residuals = _residuals(rows, fit.labels)
     covariance = ledoit_wolf(residuals, assume_centered=True)[0]
     means = [rows[fit.labels == label].mean(0) for label in set(fit.labels)]

@@ -37,11 +37,13 @@ FORMS = {
     "clips of any length": lambda rows: frames(rows, np.random.default_rng(0).zipf(1.7, len(rows)).clip(1, 200), 0.02),
     "pairs among single rows": lambda rows: frames(rows, 1 + np.arange(len(rows)) % 2, 0.01),
     "frames saved many times": lambda rows: frames(rows[:200], 3, 0.05).repeat(12, 0),
+    "forty clips": lambda rows: frames(rows[:40], 60, 0.05),
+    "under a hundred rows": lambda rows: frames(rows[:32], 3, 0.01),
     "other gains": lambda rows: frames(rows, 4, 0.01) * np.random.default_rng(0).uniform(0.5, 2, (4 * len(rows), 1)),
 }
 
 
-@no_warnings
+@pytest.mark.filterwarnings("ignore:.*near copies of")
 @pytest.mark.parametrize("form", FORMS)
 def test_copies_keep_the_rate(form):
     rate = mean_rate(lambda seed: lo.fit_detector("knn", FORMS[form](items(400, seed)), alpha=ALPHA), items(1000, 0))
@@ -77,6 +79,37 @@ def test_calibration_that_holds_noisy_copies_of_the_reference(leaked):
         return lo.fit_detector("knn", frames(reference, 2, 0.01), calibration=calibration, alpha=ALPHA)
 
     assert 0.2 * ALPHA < mean_rate(fit, items(1000, 0)) < 1.3 * ALPHA
+
+
+@pytest.mark.parametrize("name", ["video_id", "group"])
+@pytest.mark.filterwarnings("ignore:calibration holds copies")
+def test_a_table_that_was_split_by_rows_is_matched_by_its_names(name):
+    def fit(seed):
+        table = pd.DataFrame(frames(items(500, seed), 6, 0.6)).add_prefix("f").assign(**{name: np.arange(3000) // 6})
+        table = table.assign(id=range(3000), frame_id=np.arange(3000) % 6).sample(frac=1, random_state=0)
+        return lo.fit_detector("knn", table[:2000], calibration=table[2000:], alpha=ALPHA)
+
+    assert mean_rate(fit, frames(items(1000, 0), 1, 0.6)) < 1.6 * ALPHA
+
+
+@no_warnings
+@pytest.mark.parametrize(
+    "evidence", ["labels", "partly wrong labels", "a head", "labels, and an id that names the class"]
+)
+@pytest.mark.parametrize("given", [False, True])
+def test_hundreds_of_collapsed_classes_keep_their_power_if_anything_names_them(evidence, given):
+    centers, labels = items(200, 1), np.arange(6000) // 30
+    rows, rng = centers[labels] + 0.1 * items(6000, 2), np.random.default_rng(0)
+    wrong = np.where(rng.random(6000) < 0.2 * ("wrong" in evidence), rng.permutation(labels), labels)
+    record = {"head": (centers.T, -np.square(centers).sum(1) / 2)} if "head" in evidence else {"labels": wrong}
+    record |= {"features": rows, "ids": labels if "id" in evidence else None}
+    calibration = centers[labels[::10]] + 0.1 * items(600, 3) if given else None
+    assert lo.fit_detector("knn", record, calibration=calibration).is_outlier(items(300, 4)).all()
+
+
+def test_with_nothing_to_name_them_it_says_what_it_took_them_for():
+    with pytest.warns(UserWarning, match="near copies of 200 items.*give labels"):
+        lo.fit_detector("knn", frames(items(200, 1), 10, 0.1))
 
 
 def test_copies_within_the_calibration_count_once():

@@ -138,7 +138,7 @@ def test_saving_replaces_only_a_detector_and_only_when_whole(tmp_path, monkeypat
     )
 
 
-@pytest.mark.parametrize("name", ["arrays-original/mine.npy", "detector.json"])
+@pytest.mark.parametrize("name", ["arrays-original/mine.npy", "arrays-20240101/features.npy", "detector.json"])
 def test_a_users_file_that_is_named_like_a_detectors_is_kept(tmp_path, name):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("mine")
@@ -183,6 +183,17 @@ def test_a_path_may_start_at_home_and_may_not_be_a_loop(tmp_path, monkeypatch):
     for call in (detector.save, lo.load_detector):
         with pytest.raises(ValueError, match="loop of symbolic links"):
             call(tmp_path / "loop/detector")
+
+
+def test_saving_again_keeps_a_users_folder_and_the_arrays_permissions(tmp_path):
+    (detector := lo.fit_detector("knn", draw(200, 1))).save(tmp_path)
+    for path in tmp_path.rglob("*"):
+        path.chmod(0o700 if path.is_dir() else 0o600)
+    (mine := tmp_path / "arrays-20240101").mkdir(0o700)
+    (mine / "reference.npy").touch(0o600)
+    detector.save(tmp_path)
+    assert (mine / "reference.npy").exists() and len(list(tmp_path.glob("arrays-*"))) == 2
+    assert not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("[!.]*"))
 
 
 class Trap:

@@ -51,12 +51,33 @@ def test_the_others_refuse_them_in_fitting_calibrating_and_scoring(method, form)
             call()
 
 
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda p: p.round(2),
+        lambda p: 100 * p,
+        lambda p: p * (np.arange(len(p)) > 0)[:, None],
+        lambda p: np.where(p < 0.02, -np.inf, np.log(p / (p * (p >= 0.02)).sum(1, keepdims=True))),
+    ],
+    ids=["rounded", "percent", "an empty row", "the logarithm of 0"],
+)
+def test_probabilities_as_people_keep_them(convert):
+    shares = special.softmax(3 * np.random.default_rng(0).normal(size=(1000, 10)), 1)
+    for fitted_on in (shares, np.log(shares) + 5, convert(shares)):
+        detector = lo.fit_detector("msp", logits=fitted_on, alpha=0.1)
+        assert detector.is_outlier(logits=convert(shares)).mean() == pytest.approx(0.1, abs=0.06)
+    with pytest.raises(ValueError, match="probabilities"):
+        lo.fit_detector("energy", logits=convert(shares))
+
+
 def test_a_binary_classifiers_probability_and_certain_ones():
     lone = REFERENCE.logits[:, :1] - 1
     expected = lo.fit_detector("msp", logits=lone).decide(logits=lone)
     found = lo.fit_detector("msp", logits=special.expit(lone)).decide(logits=special.expit(lone))
     np.testing.assert_allclose(found.score, expected.score, atol=1e-4)
     np.testing.assert_array_equal(found.predicted_class, expected.predicted_class)
+    with pytest.raises(ValueError, match="one column within"):
+        lo.fit_detector("msp", logits=lone).score(logits=special.expit(lone))
     detector = lo.fit_detector("msp", replace(REFERENCE, logits=special.softmax(REFERENCE.logits, 1)))
     assert detector.is_outlier(logits=[[1, 0, 0, 0], [0.3, 0.3, 0.4, 0]]).tolist() == [False, True]
 
@@ -88,6 +109,9 @@ def test_whatever_has_named_columns_is_matched_by_name():
     np.testing.assert_allclose(detector.score(pa.Table.from_pandas(turned)), expected, rtol=1e-5)
     with pytest.raises(ValueError, match="lacks the column 'f3'"):
         detector.score(new.iloc[0].rename({"f3": "g3"}))
+    assert not lo.kth_neighbor_distance(turned, new, 1).any()
+    with pytest.raises(ValueError, match="index in another order"):
+        lo.fit_detector("subspace", reference, labels=pd.Series(REFERENCE.labels)[::-1])
     logits = pd.DataFrame(REFERENCE.logits, columns=list("wxyz"))
     found = lo.fit_detector("msp", logits=logits).decide(logits=logits.iloc[:, ::-1])
     np.testing.assert_array_equal(found.predicted_class, REFERENCE.logits.argmax(1))
@@ -108,6 +132,11 @@ def test_vectors_in_other_holders(convert):
     found = lo.fit_detector("knn", convert(REFERENCE.features)).score(convert(NEW.features))
     np.testing.assert_allclose(found, lo.fit_detector("knn", REFERENCE.features).score(NEW.features), rtol=1e-5)
     assert not lo.kth_neighbor_distance(convert(NEW.features), NEW.features, 1).any()
+
+
+def test_a_series_of_vectors_as_text():
+    detector, texts = lo.fit_detector("knn", REFERENCE), pd.Series(NEW.features.tolist()).astype(str)
+    np.testing.assert_allclose(detector.score(texts), detector.score(NEW), rtol=1e-5)
 
 
 def test_a_masked_value_a_map_of_features_and_saved_bfloat16_are_named():
@@ -155,7 +184,7 @@ def test_unlabelled_rows_are_still_neighbours_and_minus_one_can_be_a_class():
     numbers = np.searchsorted(list("abcd"), REFERENCE.labels)
     detector = lo.fit_detector("knn", REFERENCE.features, labels=numbers - 1, calibration=draw(99, 2).features)
     assert not detector.score(REFERENCE.features).any()
-    for labels, given in ((numbers % 2 * 2 - 1, {}), (numbers - 1, {"head": HEAD})):
+    for labels, given in ((numbers % 2 * 2 - 1, {}), (numbers.clip(0, 2) - 1, {}), (numbers - 1, {"head": HEAD})):
         detector = lo.fit_detector("mahalanobis", REFERENCE.features, labels=labels, alpha=0.1, per_class=True, **given)
         assert -1 in detector.threshold
     assert set(detector.decide(NEW.features).predicted_class) == {-1, 0, 1, 2}

@@ -8,6 +8,7 @@ import numpy as np
 from latent_ood.devices import is_jax, placed_like
 from latent_ood.errors import InputError
 from latent_ood.io.arrays import as_points, as_rows
+from latent_ood.io.names import like_columns
 from latent_ood.kernels.arrays import Array
 from latent_ood.kernels.divergence import divergence
 from latent_ood.kernels.knn import BLOCK_SIZE, Index, checked_ranks, is_count
@@ -45,7 +46,7 @@ def kth_neighbor_distance(
     [[1.0, 5.0]]
     """
     rows, leave_out = as_points(reference, "reference"), queries is None
-    points = rows if leave_out else as_points(queries, "queries")
+    points = rows if leave_out else like_columns(as_points(queries, "queries"), queries, reference)
     if points.shape[1] != rows.shape[1]:
         raise InputError(f"queries are {points.shape[1]} wide, but the reference is {rows.shape[1]} wide")
     ranks = checked_ranks(k, len(rows), leave_out)
@@ -67,7 +68,7 @@ def henze_penrose(first: Any, second: Any) -> float:
     minimum spanning tree of all points (Friedman and Rafsky). Memory grows as m + n, and time as its square,
     so the two sets may have 100,000 rows in all.
     """
-    first, second = as_rows(first, "first"), as_rows(second, "second")
+    first, second = like_columns(as_rows(first, "first"), first, second), as_rows(second, "second")
     if first.shape[1] != second.shape[1]:
         raise InputError(f"the sets are {first.shape[1]} and {second.shape[1]} wide")
     if not len(first) or not len(second):

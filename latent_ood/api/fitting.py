@@ -10,6 +10,7 @@ import numpy as np
 from latent_ood.api.detector import Detector
 from latent_ood.calibration.held_out import Split, given_part, group_numbers, held_out_part
 from latent_ood.calibration.scales import Scales
+from latent_ood.calibration.thresholds import ties_raised
 from latent_ood.detectors import find_method, parse_method
 from latent_ood.detectors.common import option
 from latent_ood.detectors.parts import Attachments, Fitted, Settings, as_tuple
@@ -95,16 +96,17 @@ def fit_detector(
 
 
 def _calibration(detector: Detector, split: Split) -> dict[str, np.ndarray]:
-    def scores(rows: Embedding) -> np.ndarray:
+    def scores(rows: Embedding, groups: np.ndarray) -> np.ndarray:
         if detector.settings.threshold_rule == "algorithm1":
             return np.asarray(find_method(detector.method).leave_one_out(detector.fitted.state), float)
-        return np.asarray(detector.decisions_of(rows, ("score",)).score, float)
+        return ties_raised(np.asarray(detector.decisions_of(rows, ("score",)).score, float), groups)
 
     def strata(rows: Embedding) -> np.ndarray:
         return np.asarray(strata_of(detector.fitted, rows, len(detector.settings.threshold_classes or [None])), int)
 
-    by_item = {"scores": scores(split.items), "groups": group_numbers(split.items), "strata": strata(split.items)}
-    return by_item | ({"row_scores": scores(split.rows), "row_strata": strata(split.rows)} if split.rows else {})
+    items, rows, groups = split.items, split.rows, group_numbers(split.items)
+    by_row = {"row_scores": scores(rows, np.arange(len(rows))), "row_strata": strata(rows)} if rows else {}
+    return {"scores": scores(items, groups), "groups": groups, "strata": strata(items)} | by_row
 
 
 def _classes_of_rows(record: Embedding) -> np.ndarray:

@@ -1,11 +1,13 @@
 """Finding the rows that are copies of one item, such as a video's frames, when nobody has said so.
 
 A few rows drawn at random are seldom copies of each other, so they show how far apart independent rows lie. Rows that
-lie much nearer than that are linked, and each connected set of them is an item.
+lie much nearer than that are linked. So are a stretch of like rows in the order given, and rows that share an id. Each
+connected set is an item.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +19,12 @@ from latent_ood.kernels.rows import map_rows, row_identities, squared_norms, uni
 
 # If a smaller share of the rows have copies, they raise the false-alarm rate by no more than about that share.
 _HARMLESS_SHARE = 0.1
+# Fewer sets are something that new data will share, such as cameras or classes.
+FEWEST_ITEMS = 20
 
 _WIDTH = 64  # of the random projection in which rows are compared
 _DRAWN, _DRAWS = 100, 4  # rows in a draw; with fewer than about 70 items, most of them would be copies
-_FEWEST_IDS = 20  # fewer name something that new data will share, such as a camera
+_FAR_NEARER = 0.25
 _LINKS = 8  # from each row, in one round
 
 
@@ -32,29 +36,46 @@ class Copies(NamedTuple):
 
 
 def find_copies(records: list[Embedding], by_direction: bool) -> Copies | None:
-    """None if few of the last record's rows have a copy. Rows are copies if they are near, or if they share an id."""
-    last = records[-1]
-    if not (shared := [name for name in records[0].matrices() if name in last.matrices()]):
+    """None if few of the last record's rows have a copy. If all records have groups, those replace any guess."""
+    if not (shared := [name for name in records[0].matrices() if name in records[-1].matrices()]):
         return None
-    matrices = [record.need(shared[0]) for record in records]
+    matrices, count = [record.need(shared[0]) for record in records], len(records[-1])
     identities = np.concatenate(row_identities(*matrices))
-    # No method remembers the reference's logits, so only identical ones matter there.
-    near = _near_sets(matrices, by_direction) if shared[0] == "features" else _near_sets(matrices[-1:], False)
-    ids = [names for names in (last.ids, last.shared_ids) if names is not None and _has_repeats(names)]
-    if near is None and not ids and not _has_repeats(identities):
+    if are_grouped := all(record.groups is not None for record in records):
+        links = [np.concatenate([record.groups.astype(str) for record in records])]
+    else:
+        # No method remembers the reference's logits, so only identical ones matter there.
+        compared = matrices if shared[0] == "features" else matrices[-1:]
+        points = _comparable(compared, by_direction and shared[0] == "features")
+        links = [x for x in (_near_sets(points, count), _runs(points), *_repeating_ids(records)) if x is not None]
+    if not links and not _has_repeats(identities):
         return None
     items = distinct = _first_alike(identities)
-    if near is not None:
-        items = _joined(items, near)
-        if records[0].labels is not None:
-            items = np.where(_is_most_of_a_class(items, records[0].labels), distinct, items)
-    for names in ids:
-        is_missing = names == "" if names.dtype.kind == "U" else names != names
-        numbers = np.where(is_missing, np.arange(len(names)), _first_alike(names))
-        if len(np.unique((linked := _joined(items, numbers))[-len(last) :])) >= _FEWEST_IDS:
+    for names in links:
+        if len(np.unique(linked := _joined(items, names))) >= FEWEST_ITEMS or are_grouped:
             items = linked
-    is_copied = np.bincount(items)[items[-len(last) :]] > 1
-    return Copies(distinct, items) if is_copied.mean() >= _HARMLESS_SHARE else None
+    if links and not are_grouped and _are_classes(items[: len(records[0])], records[0]):
+        items = distinct
+    return Copies(distinct, items) if (np.bincount(items)[items[-count:]] > 1).mean() >= _HARMLESS_SHARE else None
+
+
+def _repeating_ids(records: list[Embedding]) -> Iterator[np.ndarray]:
+    """For the last records' rows. An id that never repeats may only number its own file's rows."""
+    for field in ("ids", "shared_ids"):
+        columns = takewhile(lambda x: x is not None and _has_repeats(x), (getattr(x, field) for x in records[::-1]))
+        if own := [names.astype(str) for names in columns][::-1]:
+            names = np.concatenate(own)
+            yield np.where(np.isin(names, ("", "nan")), np.arange(len(names)), _first_alike(names))
+
+
+def _runs(points: np.ndarray) -> np.ndarray | None:
+    """Numbers the stretches of like rows, if most rows lie far nearer to the next than to one drawn at random."""
+    rng = np.random.default_rng(0)
+    rows, others = rng.integers(max(1, len(points) - 1), size=(2, _DRAWN))
+    limit = np.median(squared_norms(points[rows] - points[others])) * _FAR_NEARER**2
+    if len(points) < 2 or not np.quantile(squared_norms(points[rows] - points[rows + 1]), 0.6) < limit:
+        return None
+    return np.r_[0, np.cumsum(squared_norms(np.diff(points, axis=0)) >= limit)]
 
 
 def _has_repeats(names: np.ndarray) -> bool:
@@ -73,19 +94,28 @@ def _joined(items: np.ndarray, names: np.ndarray) -> np.ndarray:
     return _connected(len(items), np.r_[rows, rows[start:]], np.r_[items, start + _first_alike(names)])
 
 
-def _is_most_of_a_class(items: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Marks the sets that are a collapsed class, and no item. The `labels` are those of the first rows."""
+def _are_classes(items: np.ndarray, record: Embedding) -> bool:
+    """Whether nine in ten linked rows are in a set that holds most of a class. Classes collapse, and do recur.
+
+    Without labels, a classifier's predictions serve if it predicts most of its classes.
+    """
+    labels = record.labels
+    if labels is None and record.has_logits:
+        labels = np.asarray((logits := record.need("logits")).argmax(1))
+        labels = labels if 2 * len(np.unique(labels)) > logits.shape[1] else None
+    if labels is None or not (is_linked := np.bincount(items)[items] > 1).any():
+        return False
     _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    pairs, counts = np.unique(items[: len(labels)] * len(sizes) + classes, return_counts=True)
-    return np.isin(items, pairs[4 * counts > 3 * sizes[pairs % len(sizes)]] // len(sizes))
+    pairs, counts = np.unique(items * len(sizes) + classes, return_counts=True)
+    return bool(np.isin(items[is_linked], pairs[2 * counts > sizes[pairs % len(sizes)]] // len(sizes)).mean() >= 0.9)
 
 
-def _near_sets(matrices: list[Array], by_direction: bool) -> np.ndarray | None:
-    """Each row's connected set, or None if a draw shows that few rows of the last matrix have a near copy."""
-    points, rng = _comparable(matrices, by_direction), np.random.default_rng(0)
+def _near_sets(points: np.ndarray, count: int) -> np.ndarray | None:
+    """Each row's connected set, or None if a draw shows that few of the last `count` rows have a near copy."""
+    rng = np.random.default_rng(0)
     if len(points) < _DRAWN or (radii := _chance_radii(points, rng)) is None:
         return None
-    drawn = points[len(points) - 1 - rng.choice(len(matrices[-1]), min(_DRAWN, len(matrices[-1])), replace=False)]
+    drawn = points[len(points) - 1 - rng.choice(count, min(_DRAWN, count), replace=False)]
     if (Index(points).search(drawn, [2])[0][:, 0] < radii(drawn)).mean() < _HARMLESS_SHARE / 2:
         return None
     sets = np.arange(len(points))
@@ -134,7 +164,7 @@ def _chance_radii(points: np.ndarray, rng: np.random.Generator) -> Callable[[np.
         squares = squared_norms(drawn)
         gaps = np.sqrt(np.maximum(squares + squares[:, None] - 2 * drawn @ drawn.T, 0)) + np.diag([np.inf] * _DRAWN)
         # Of the copies that the draw holds after all, one is kept.
-        kept = ~np.tril(gaps <= np.quantile(gaps.min(1), 0.75) / 4).any(1)
+        kept = ~np.tril(gaps <= np.quantile(gaps.min(1), 0.75) * _FAR_NEARER).any(1)
         if kept.sum() < 3:
             return None
         nearest.append(np.sort(gaps[kept][:, kept])[:, :2])

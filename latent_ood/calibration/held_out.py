@@ -69,6 +69,12 @@ def held_out_part(record: Embedding, alpha: float, seed: int, classes: np.ndarra
     if not copies:
         return split
     is_copied = np.bincount(items)[items] > 1
+    if np.median(np.bincount(items)) > 1 and count < _count(distinct):
+        warnings.warn(
+            f"the {len(record)} rows are near copies of {count} items, or share their ids; if those are tight "
+            "classes instead, give labels, or outliers will be missed",
+            stacklevel=3,
+        )
     return split._replace(rows=record[np.where(is_copied, rng.rand(len(items)) < len(chosen) / count, left_out)])
 
 
@@ -85,21 +91,12 @@ def given_part(reference: Embedding, calibration: Embedding, alpha: float, seed:
                 f"alpha={alpha} needs {needed} others"
             )
         calibration = calibration[~calibration.seen]
-    are_grouped = reference.groups is not None and calibration.groups is not None
-    if not len(calibration) or (are_grouped and not np.isin(calibration.groups, reference.groups).any()):
+    if not len(calibration) or not (copies := find_copies([reference, calibration], by_direction)):
         return Split(reference, calibration)
-
-    if not (copies := find_copies([reference, calibration], by_direction)):
-        if are_grouped:
-            message = "calibration and features share group names; if those are the same items, too much is flagged"
-            warnings.warn(message, stacklevel=3)
-        return Split(reference, calibration)
-    distinct, (theirs, own) = copies.distinct, np.split(copies.items, [len(reference)])
-    repeats = (distinct[len(reference) :] < len(reference)).sum()
-    if repeats > len(calibration) / 2 and _count(distinct[: len(reference)]) > len(reference) / 2:
-        raise InputError(
-            f"{repeats} of {len(calibration)} calibration rows are also in features; they must be held out"
-        )
+    (distinct_theirs, distinct), (theirs, own) = (np.split(x, [len(reference)]) for x in copies)
+    if (np.unique(distinct) < len(reference)).mean() > 0.5 and 2 * _count(distinct_theirs) > len(reference):
+        repeats = f"{(distinct < len(reference)).sum()} of {len(calibration)}"
+        raise InputError(f"{repeats} calibration rows are also in features; they must be held out")
 
     kept, usable = np.ones(len(reference), bool), ~np.isin(own, theirs)
     if _count(own[usable]) < needed and not usable.all():
@@ -109,12 +106,12 @@ def given_part(reference: Embedding, calibration: Embedding, alpha: float, seed:
         usable = ~np.isin(own, theirs[kept])
         warnings.warn(
             f"calibration holds copies of reference rows, so {(~kept).sum()} of those are left out of the fit; if the "
-            "network trained on them, give other images",
+            "network trained on them, give other images. If they are like rows of tight classes, give labels",
             stacklevel=3,
         )
     counted = calibration[usable]
     if calibration.groups is None:
-        counted = _counted(counted, own[usable], distinct[len(reference) :][usable], alpha)
+        counted = _counted(counted, own[usable], distinct[usable], alpha)
     return Split(reference if kept.all() else reference[kept], counted, calibration)
 
 

@@ -29,12 +29,10 @@ class Scales(NamedTuple):
     ) -> "Scales":
         """It raises if a stratum has too few items. `row_scores` are a second calibration, by rows."""
         whose = [f" of class {name}" for name in settings.threshold_classes or ()] or [""]
-        raised = _ties_raised(scores, groups)
-        scales = [ConformalScale.of(raised[strata == index], groups[strata == index]) for index in range(len(whose))]
+        scales = [ConformalScale.of(scores[strata == index], groups[strata == index]) for index in range(len(whose))]
         if row_scores is not None:
-            raised = _ties_raised(row_scores, np.arange(len(row_scores)))
             for index in np.unique(row_strata):
-                scales[index] = scales[index].stricter_of(ConformalScale.of(raised[row_strata == index]))
+                scales[index] = scales[index].stricter_of(ConformalScale.of(row_scores[row_strata == index]))
         if settings.threshold_rule == "algorithm1":
             limits = [algorithm1_threshold(scores, settings.alpha)]
         else:
@@ -59,13 +57,3 @@ class Scales(NamedTuple):
     def most_items(self) -> int:
         """In one stratum."""
         return round(1 / float(self.levels.min())) - 1
-
-
-def _ties_raised(scores: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """A score that several items share, as a blank image's, will come again, and another device may round it upward.
-
-    Such scores are raised by a few roundings, or a threshold on one of them would flag every later copy.
-    """
-    order = np.argsort(scores)
-    shared = scores[order][1:][(np.diff(scores[order]) == 0) & (np.diff(groups[order]) != 0)]
-    return scores + np.isin(scores, shared) * 2.0**-18 * np.maximum(np.abs(scores), 0.25)

@@ -109,3 +109,13 @@ def cross_fitted_thresholds(
             others = ~np.isin(groups, names[fold::folds])
             thresholds[queries] = conformal_threshold(scores[others], alpha, groups[others])
     return thresholds
+
+
+def ties_raised(scores: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """A score that several items share, as a blank image's, will come again, and another device may round it upward.
+
+    Such scores are raised by a few roundings, or a threshold on one of them would flag every later copy.
+    """
+    order = np.argsort(scores)
+    shared = scores[order][1:][(np.diff(scores[order]) == 0) & (np.diff(groups[order]) != 0)]
+    return scores + np.isin(scores, shared) * 2.0**-18 * np.maximum(np.abs(scores), 0.25)

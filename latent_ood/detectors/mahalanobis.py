@@ -78,12 +78,12 @@ def _rows(state: State, record: Embedding) -> Array:
 
 
 def _units(rows: Array, means: Array, index: np.ndarray, are_shared: bool) -> Array:
-    """Of each column. One that is always 0 shows no unit, and takes the others' mean."""
+    """Of each column. One that is always 0 shows no unit, and takes the others' median."""
     xp, spreads = namespace(rows), column_spreads(rows, means, index)
     # A column that no class varies in must not magnify the rounding of the means.
     spreads = xp.maximum(spreads, xp.maximum(1e-3 * xp.ptp(means, 0), resolution(rows) * xp.abs(means).max(0)))
-    mean = xp.where(spreads.any(), spreads.sum() / xp.maximum(xp.count_nonzero(spreads), 1), 1)
-    return xp.where((spreads == 0) | are_shared, mean, spreads)
+    median = xp.sort(spreads)[-1 - xp.count_nonzero(spreads) // 2]
+    return xp.where((spreads == 0) | are_shared, xp.where(median > 0, median, 1), spreads)
 
 
 def _whitened(whitening: dict[str, Array], offsets: Array) -> Array:

@@ -10,7 +10,7 @@ from latent_ood.errors import InputError
 from latent_ood.io.arrays import as_array, as_rows
 from latent_ood.io.labels import class_numbers, name_text, unlabelled_rows
 from latent_ood.io.logits import PROBABILITIES, as_logits, form_of
-from latent_ood.io.names import permuted
+from latent_ood.io.names import like_columns
 from latent_ood.io.records import as_column
 
 FEWEST_ROWS = 30
@@ -28,9 +28,7 @@ def _by_seed(values: Any, name: str) -> np.ndarray:
 def _paired(target: Any, source: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
     """Both by seed. The columns of two DataFrames are matched by name."""
     own, others = _by_seed(target, name), _by_seed(source, f"source_{name}")
-    if hasattr(target, "columns") and hasattr(source, "columns"):
-        own = permuted(own[0], list(map(str, target.columns)), list(map(str, source.columns)))[None]
-    return own, others
+    return (like_columns(own[0], target, source)[None] if len(own) == 1 else own), others
 
 
 def as_batch(
@@ -43,11 +41,11 @@ def as_batch(
     class_shares: Any = None,
 ) -> Batch:
     target, source = _paired(logits, source_logits, "logits")
-    if source.shape[2] == 1 and form_of(source[0]) == PROBABILITIES:
+    if (form := form_of(source[0])) == PROBABILITIES and source.shape[2] == 1:
         raise InputError(
             "source_logits is one column within [0, 1]; if those are probabilities p, give log(p / (1 - p))"
         )
-    target, source = (np.stack([as_logits(seed, form_of(seed)) for seed in seeds]) for seeds in (target, source))
+    target, source = (np.stack([as_logits(seed, form_of(seed, form)) for seed in seeds]) for seeds in (target, source))
     if target.shape[2] != source.shape[2]:
         raise InputError(f"logits have {target.shape[2]} classes, and source_logits {source.shape[2]}")
     if len(source) not in (1, len(target)):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from latent_ood.calibration.copies import FEWEST_ITEMS
 from latent_ood.embedding import ROLES, Embedding
 from latent_ood.errors import InputError
 from latent_ood.io.cells import as_matrix, is_measurement, is_vector
@@ -121,16 +122,21 @@ def _suspect(frame: pd.DataFrame, features: list[int], known: Sequence[str], has
     return None
 
 
+def _breaks(ids: pd.Series) -> tuple[bool, int]:
+    """Whether it has too few values to name items, and how often it changes from row to row."""
+    return ids.nunique() < FEWEST_ITEMS, np.count_nonzero(np.diff(ids.factorize()[0]))
+
+
 def _record(frame: pd.DataFrame, roles: dict[str, list[int]], choices: Mapping[str, str]) -> Embedding:
     names, index = [*names_of(frame), "the index"], frame.shape[1]
     columns = {place: frame.iloc[:, place] for role in ROLES[:3] for place in roles[role]}
     id_like = roles["ids"] + [index] * _has_own_index(frame)
     if index in id_like:
         columns[index] = pd.Series(frame.index.to_flat_index().map(str))
-    # The ids are the first id-like column with no repeats. Of the others that repeat, the finest is shared.
+    # The ids are the first id-like column with no repeats. Of the others, that with the longest runs is shared.
     repeating = [place for place in roles["ids"] if not columns[place].dropna().is_unique]
     ids = sorted(id_like, key=lambda place: "ids" not in choices and not columns[place].dropna().is_unique)[:1]
-    shared = sorted((place for place in repeating if place not in ids), key=lambda place: -columns[place].nunique())
+    shared = sorted((place for place in repeating if place not in ids), key=lambda place: _breaks(columns[place]))
     used = {role: roles[role][:1] for role in ("labels", "groups")} | {"ids": ids, "shared_ids": shared[:1]}
     fields: dict[str, Any] = {role: columns[places[0]].to_numpy() for role, places in used.items() if places}
     for role, field in (("logits", "logit_columns"), ("features", "columns")):

@@ -7,6 +7,7 @@ which is memory-mapped when read. From format 2, the JSON file has a checksum of
 import hashlib
 import itertools
 import json
+import re
 import secrets
 import shutil
 import zipfile
@@ -24,20 +25,26 @@ from latent_ood.detectors.parts import Attachments, Fitted, Settings, as_tuple
 from latent_ood.devices import is_jax
 from latent_ood.embedding import Head, PackedModel
 from latent_ood.errors import InputError
-from latent_ood.files import replacing, require_ours, write_arrays, write_json
+from latent_ood.files import copy_access, replacing, require_ours, write_arrays, write_json
 from latent_ood.kernels.knn import Index
 
 FORMAT_VERSION = 2
 MARKER = "detector.json"
 
 _ARRAYS = "arrays-" + "[0-9a-f]" * 8
+_FILES = r"arrays\.npz|index\d+\.npy|\..*"
 _TUPLES = {"head": Head, "model": PackedModel}
 
 Parts = tuple[Settings, Fitted, dict[str, Any], Attachments]  # the third is the calibration
 
 
+def _own_arrays(folder: Path) -> list[Path]:
+    """A user's folder may be named alike, but does not hold only such files."""
+    return [x for x in folder.glob(_ARRAYS + "/") if all(re.fullmatch(_FILES, file.name) for file in x.glob("*"))]
+
+
 def require_free(folder: Path) -> None:
-    require_ours(folder, MARKER, _ARRAYS)
+    require_ours(folder, MARKER, *(path.name for path in _own_arrays(folder)))
     if (folder / MARKER).exists() and not any(folder.glob(_ARRAYS)):
         raise InputError(f"{folder} holds other files ({MARKER}, with no arrays); choose a new or empty folder")
 
@@ -64,9 +71,16 @@ def write(folder: Path, parts: Parts) -> None:
 
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
+        earlier = _own_arrays(folder)
         try:
+            data.mkdir()
+            if earlier:  # the arrays hold the reference, which must not get more readers
+                copy_access(earlier[0], data)
             description = stored(_fields(*parts))
             write_arrays(data / "arrays.npz", small)
+            if earlier and (old := earlier[0] / "arrays.npz").exists():
+                for file in data.iterdir():
+                    copy_access(old, file)
             checksums = _checksums(description, data, (path.name for path in data.iterdir()))
             header = {"format_version": FORMAT_VERSION, "arrays": data.name, "checksums": checksums}
             write_json(folder / MARKER, header | description)
@@ -74,8 +88,8 @@ def write(folder: Path, parts: Parts) -> None:
             if not (folder / MARKER).exists() or data.name.encode() not in (folder / MARKER).read_bytes():
                 shutil.rmtree(data if existed else folder, ignore_errors=True)
             raise
-        for earlier in set(folder.glob(_ARRAYS)) - {data}:
-            shutil.rmtree(earlier, ignore_errors=True)
+        for old in earlier:
+            shutil.rmtree(old, ignore_errors=True)
 
 
 def read(folder: Path) -> Parts:
@@ -102,7 +116,7 @@ def read(folder: Path) -> Parts:
 
 
 def _checksums(description: dict[str, Any], data: Path, names: Iterable[str]) -> dict[str, str]:
-    found = {MARKER: hashlib.sha256(json.dumps(description).encode()).hexdigest()}
+    found = {MARKER: hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()}
     for name in sorted(names):
         with (data / Path(name).name).open("rb") as file:
             found[name] = hashlib.file_digest(file, "sha256").hexdigest()

@@ -27,7 +27,7 @@ def as_reference(settings: Settings, features: Any, **given: Any) -> tuple[Embed
         raise InputError("there are no rows to fit")
     if any(map(is_traced, record.matrices().values())):
         raise InputError("fit_detector chooses rows by their values, so it must be called outside jit, vmap and grad")
-    record.logits, form = _logits(record, settings.method, LOGITS)
+    record.logits, form = _logits(record, settings.method, None)
     record.head = None if record.head is None else as_head(record.head, record, form)
     record.ids = np.arange(len(record)) if record.ids is None else record.ids.copy()
     count = record[:0].need("logits").shape[1] if record.has_logits else 0
@@ -51,7 +51,8 @@ def as_inputs(settings: Settings, head: Head | None, features: Any, logits: Any,
         inputs.features = in_order(inputs.features, inputs.columns, settings.columns)
     if inputs.logits is not None:
         inputs.logits = permuted(inputs.logits, inputs.logit_columns, settings.logit_columns)
-        inputs.logits, _ = _logits(inputs, settings.method, settings.logits_form)
+        form = settings.logits_form
+        inputs.logits = _logits(inputs, settings.method, form)[0] if form else with_both_classes(inputs.logits)
     inputs.columns = inputs.logit_columns = None
     widths = dict(settings.widths)
     if not len(inputs):
@@ -78,14 +79,11 @@ def labelled_source(held_out: Embedding, classes: Any) -> dict[str, np.ndarray]:
 
 
 def _logits(record: Embedding, method: str, expected: str | None) -> tuple[Any, str]:
-    """As logits, with the form that they came in.
-
-    They are taken as they come if none is `expected`, and from our own cosine head, whose output can sum to 1.
-    """
+    """As logits, with the form that they came in."""
     if record.logits is None or not record.logits.size:
         return record.logits, LOGITS
-    if expected is None or (record.model is not None and record.head is None):
-        return with_both_classes(record.logits), LOGITS
+    if record.model is not None and record.head is None:  # our own cosine head, whose output can sum to 1
+        return record.logits, LOGITS
     if (form := form_of(record.logits, expected)) != LOGITS and getattr(find_method(method), "NEEDS_RAW_LOGITS", False):
         raise InputError(
             f"the logits are {form}, and {method} reads the size that a softmax removes; "

@@ -14,15 +14,20 @@ _NO_LABEL = ("-1", "-100")  # scikit-learn's mark, and PyTorch's
 def unlabelled_rows(labels: np.ndarray, classes: Any = None, count: int = 0) -> np.ndarray | None:
     """Marks the rows whose label is -1 or -100, or gives None.
 
-    That is a class after all in labels of ±1, among the `classes`, or if `count` logits leave a column for it.
+    That is a class after all if it is among the `classes`, or if `count` logits have a column for it. With neither,
+    it is one in labels that are symmetric about 0, such as ±1.
     """
     names, index = np.unique(labels, return_inverse=True)
     texts = list(map(name_text, names.tolist()))
-    known = set() if classes is None else set(map(name_text, as_names(classes, len(classes)).tolist()))
+    is_symmetric = len(texts) > 1 and names.dtype.kind in "if" and np.array_equal(names, -names[::-1])
+    if classes is not None:
+        known = list(map(name_text, as_names(classes, len(classes)).tolist()))
+    elif count:
+        known = texts * (len(texts) == count and (is_symmetric or str(count - 1) not in texts))
+    else:
+        known = texts * is_symmetric
     marks = np.array([text in _NO_LABEL and text not in known for text in texts], bool)
-    has_column = classes is None and len(texts) == count and str(count - 1) not in texts
-    is_signed = classes is None and sorted(texts) == ["-1", "1"]
-    return marks[index] if marks.any() and not has_column and not is_signed else None
+    return marks[index] if marks.any() else None
 
 
 def name_text(name: Any) -> str:

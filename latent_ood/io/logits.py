@@ -3,31 +3,45 @@
 import numpy as np
 
 from latent_ood.devices import is_traced
+from latent_ood.errors import InputError
 from latent_ood.kernels.arrays import Array, namespace
 
 LOGITS, PROBABILITIES, LOG_PROBABILITIES = "logits", "probabilities", "log-probabilities"
 
 _ROUNDING = 0.02  # of a row's total probability, in half precision or a spreadsheet
 _SAMPLE = 64  # rows
+_LEAST = float(np.finfo(np.float32).tiny)
 
 
-def form_of(matrix: Array, expected: str = LOGITS) -> str:
-    """Probabilities are not negative and sum to 1, and so do the exponentials of log-probabilities.
+def form_of(matrix: Array, expected: str | None = None) -> str:
+    """The `expected` form holds while the values allow it, and for traced values.
 
-    A row or two of logits can come near that by chance, so they must come nearer, unless that form is `expected`. A
-    lone column is a binary classifier's probability if all of it lies within [0, 1]. Traced values are as expected.
+    Otherwise probabilities are not negative and typically sum to 1 or 100, and the exponentials of log-probabilities
+    to 1. A row or two of logits can come near that by chance, so they must come nearer. A lone column is a binary
+    classifier's probability if thirty rows or more all lie within [0, 1].
     """
     if is_traced(sample := matrix[:: 1 + len(matrix) // _SAMPLE]) or not len(matrix):
-        return expected
+        return expected or LOGITS
     sample = np.asarray(sample, float)
-    if matrix.shape[1] == 1:
-        is_telling = len(matrix) >= 30 or expected == PROBABILITIES
-        return PROBABILITIES if is_telling and matrix.min() >= 0 and matrix.max() <= 1 else LOGITS
-    for form, values in ((PROBABILITIES, sample), (LOG_PROBABILITIES, np.exp(np.minimum(sample, 1)))):
-        tolerance = _ROUNDING if form == expected else min(_ROUNDING, 1e-5 ** (1 / len(np.unique(sample[:, 0]))))
-        if values.min() >= 0 and np.abs(values.sum(1) - 1).max() <= tolerance:
-            return form
-    return LOGITS
+    are_shares = bool(sample.min() >= 0 and matrix.min() >= 0)
+    is_within_one = are_shares and bool(matrix.max() <= 1)
+    if is_within_one and (expected == PROBABILITIES or (matrix.shape[1] == 1 and len(matrix) >= 30)):
+        if expected == LOGITS:
+            raise InputError("logits is one column within [0, 1]; if those are probabilities p, give log(p / (1 - p))")
+        return PROBABILITIES
+    totals = sample.sum(1) / (1 if is_within_one else 100) if are_shares else np.exp(np.minimum(sample, 1)).sum(1)
+    tolerance = min(_ROUNDING, 1e-5 ** (1 / len(np.unique(sample[:, 0]))))
+    if matrix.shape[1] == 1 or np.quantile(np.abs(totals - 1), 0.5, method="higher") > tolerance:
+        return LOGITS
+    return PROBABILITIES if are_shares else LOG_PROBABILITIES
+
+
+def without_log_of_zero(matrix: Array) -> Array:
+    """Log-probabilities with float32's least in place of a probability of 0."""
+    is_host_float = isinstance(matrix, np.ndarray) and matrix.dtype.kind == "f" and matrix.size
+    if is_host_float and matrix.flat[0] <= 0 and matrix.max() <= 0 and np.isfinite(matrix.max(-1)).all():
+        return np.where(matrix == -np.inf, float(np.log(_LEAST)), matrix)
+    return matrix
 
 
 def as_logits(matrix: Array, form: str) -> Array:
@@ -36,7 +50,7 @@ def as_logits(matrix: Array, form: str) -> Array:
     if form != PROBABILITIES:
         return with_both_classes(matrix)
     matrix = xp.concatenate([1 - matrix, matrix], 1) if matrix.shape[1] == 1 else matrix
-    return xp.log(xp.where(matrix == 0, np.finfo(np.float32).tiny, matrix))
+    return xp.log(xp.where(matrix == 0, _LEAST, matrix))
 
 
 def with_both_classes(logits: Array) -> Array:

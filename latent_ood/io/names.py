@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,13 @@ from latent_ood.errors import InputError
 def permuted(matrix: np.ndarray, names: Sequence[str] | None, wanted: Sequence[str] | None) -> np.ndarray:
     """As `in_order`, but only if the names are the same ones: no column may be left out."""
     return in_order(matrix, names, wanted) if set(names or ()) == set(wanted or ()) else matrix
+
+
+def like_columns(matrix: np.ndarray, frame: Any, other: Any) -> np.ndarray:
+    """The `matrix` of one DataFrame, with its columns in the order of another's. Of anything else, as it is."""
+    if not hasattr(frame, "columns") or not hasattr(other, "columns"):
+        return matrix
+    return permuted(matrix, list(map(str, frame.columns)), list(map(str, other.columns)))
 
 
 def counts_up(names: Sequence[str]) -> bool:

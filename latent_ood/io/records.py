@@ -10,6 +10,7 @@ from latent_ood.devices import is_on_device
 from latent_ood.embedding import ROW_FIELDS, Embedding
 from latent_ood.errors import InputError
 from latent_ood.io.arrays import as_array, as_points
+from latent_ood.io.logits import without_log_of_zero
 from latent_ood.kernels.arrays import Array
 
 
@@ -19,6 +20,9 @@ def as_record(features: Any, labelled: bool = True, known_features: Sequence[str
         from latent_ood.io.columns import from_frame
 
         record = from_frame(frame, known_features)
+        for name, values in given.items():
+            if hasattr(values, "iloc") and not values.index.equals(frame.index) and {*values.index} == {*frame.index}:
+                raise InputError(f"{name} has the features' index in another order; reindex it, or give .to_numpy()")
     elif isinstance(features, Mapping):
         names = (*ROW_FIELDS, "layers", "head", "classes")
         fields: dict[str, Any] = {"features": None} | {key: features[key] for key in names if key in features}
@@ -55,20 +59,24 @@ def _as_frame(values: Any) -> Any:
     if hasattr(values, "schema") and hasattr(values, "to_pandas"):  # Arrow's tables, and Polars'
         return values.to_pandas()
     is_series = hasattr(values, "iloc") and values.ndim == 1
-    if is_series and not (len(values) and all(np.ndim(each) for each in values)):
-        values = [values]
+    if is_series and len(values) and all(isinstance(each, str) or np.ndim(each) for each in values):
+        return values.to_frame("vectors")
+    values = [values] if is_series else values
     if isinstance(values, list | tuple) and values and hasattr(values[0], "iloc") and values[0].ndim == 1:
         import pandas as pd
 
         return pd.DataFrame(list(values))
-    return values if hasattr(values, "iloc") and not is_series else None
+    return values if hasattr(values, "iloc") else None
 
 
 def _matrix(values: Any, name: str, columns: Any = None) -> tuple[Array, Any]:
     """With its columns' names. A vector is one row, and an empty list none. No columns mark absent features."""
     if (frame := _as_frame(values)) is not None:
-        values, columns = frame, tuple(str(column).strip() for column in frame.columns)
+        from latent_ood.io.cells import as_matrix
+
+        values, columns = as_matrix(frame), tuple(str(column).strip() for column in frame.columns)
     array = values if is_on_device(values) else as_array(values, name)
+    array = without_log_of_zero(array) if name == "logits" else array
     if array.shape[-1:] == (0,) and array.ndim <= 2:
         return np.empty((len(array), 0), np.float32), None
     is_row = array.ndim == 1 and not (array.dtype == object and np.ndim(array[0]))
@@ -97,4 +105,4 @@ def as_column(values: Any, name: str, count: int) -> Any:
         raise InputError(f"{name} has no value in row {missing.argmax()}")
     if name == "labels" and column.dtype.kind == "f" and (np.abs(column) < 2**53).all() and not (column % 1).any():
         return column.astype(np.int64)
-    return column
+    return column.astype(bool) if name == "seen" else column
