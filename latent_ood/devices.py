@@ -64,6 +64,15 @@ def placed_like(result: Any, given: Any, by_rows: bool = True) -> Any:
         return jax.device_put(result)
 
 
+def gathered(value: Any) -> Any:
+    """An array that is split among devices, whole, for work that does not go row by row. Anything else as it is."""
+    if is_traced(value) and (mesh := use_jax().typeof(value).sharding.mesh).explicit_axes:
+        return use_jax().sharding.reshard(value, use_jax().NamedSharding(mesh, use_jax().P()))
+    if is_jax(value) and not is_traced(value) and len(value.devices()) > 1:
+        return use_jax().device_put(value, min(value.devices(), key=lambda device: device.id))
+    return value
+
+
 def use_jax() -> Any:
     """The module, ready to compute. Call it before a first computation that the caller may not know of."""
     if _forked_from_jax:

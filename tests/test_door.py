@@ -192,6 +192,11 @@ def test_unlabelled_rows_are_still_neighbours_and_minus_one_can_be_a_class():
         lo.fit_detector("subspace", REFERENCE.features, labels=0 * numbers - 1)
 
 
+def test_rows_that_differ_only_beyond_float32_are_not_copies():
+    rows = 1.7e9 + 20 * np.random.default_rng(0).normal(size=(1300, 2))
+    assert lo.fit_detector("mahalanobis", rows[:300]).is_outlier(rows[300:]).mean() < 0.05
+
+
 def test_options_may_be_written_after_the_name():
     found, expected = (
         lo.fit_detector("mahalanobis:normalize", REFERENCE, shrinkage=0.5),

@@ -177,6 +177,31 @@ def test_memory_follows_the_block_size_and_not_the_reference():
     assert temporary_bytes(2**14, 1024, (16,)) < small + 4 * 16 * 2048 * 64 * 4  # a few copies of the queries
 
 
+def test_memory_under_grad_does_not_grow_with_the_ranks():
+    def total(queries, reference):
+        return lo.kth_neighbor_distance(queries, reference, range(1, 101), block_size=1024).sum()
+
+    compiled = jax.jit(jax.grad(total)).lower(shaped(2048, 256), shaped(3000, 256)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2048 * 100 * 256 * 4 / 4
+
+
+def test_ordinary_wide_rows_are_proven_by_products():
+    """With copies of each reference row, or many neighbours within the rounding."""
+    rng = np.random.default_rng(0)
+    rows = unit_rows(rng.normal(size=(4, 2048))[rng.integers(4, size=2064)] + 0.2 * rng.normal(size=(2064, 2048)))
+    queries, reference = np.split(rows.astype(np.float32), [64])
+    attempt = jax.jit(device._attempt, static_argnums=(0, 1))
+    assert attempt((1,), 4096, reference[:200].repeat(10, 0), reference.mean(0), None, queries)[1].all()
+    assert attempt((50,), 4096, reference, reference.mean(0), 0, queries)[1].all()
+
+
+@pytest.mark.parametrize("scale", [1e-50, 1e40])
+def test_in_64_bit_mode_beyond_the_range_of_float32(scale):
+    queries, reference = np.split(scale * np.random.default_rng(0).normal(size=(410, 5)), [10])
+    with jax.enable_x64(True):
+        assert_exact(queries, reference, (2,), traced)
+
+
 def test_many_queries_in_tight_clusters_and_among_wide_ties(monkeypatch):
     """More than one product, pool and round hold; the ties are beyond any proof, so they go by differences."""
     monkeypatch.setattr(device, "QUERIES", 100)
@@ -185,7 +210,7 @@ def test_many_queries_in_tight_clusters_and_among_wide_ties(monkeypatch):
     centers = rng.normal(size=(12, 400))
     tight = centers[rng.integers(6, size=900)] + 1e-4 * rng.normal(size=(900, 400))
     queries = np.concatenate([tight[:400], centers[6:][rng.integers(6, size=203)] + rng.normal(size=(203, 400))])
-    reference = np.concatenate([tight[400:], centers[6:].repeat(40, 0)])
+    reference = np.concatenate([tight[400:], centers[6:].repeat(200, 0)])
     assert_exact(rng.permutation(queries).astype("f"), reference.astype("f"), (1, 20), search=traced)
 
 

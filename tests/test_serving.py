@@ -76,6 +76,13 @@ def test_an_image_with_nan_is_an_outlier_and_slopes_reach_the_others_pixels(mode
     np.testing.assert_allclose(found.score[1:], detector.score(model.embed(images[1:])), rtol=1e-3)
 
 
+def test_images_that_are_split_over_a_mesh(model):
+    images, by_rows = inputs(model, 6), jax.NamedSharding(jax.make_mesh((3,), ("rows",)), jax.P("rows"))
+    found = jax.jit(lambda x: model.embed(x).features)(jax.device_put(images, by_rows))
+    assert found.sharding.is_equivalent_to(by_rows, 2)
+    np.testing.assert_allclose(found, model.embed(images).features, atol=1e-4)
+
+
 def test_jax_images_give_jax_features_and_a_model_is_not_lost_unseen(model, tmp_path):
     record = model.embed(jax.device_put(inputs(model, 60), jax.devices()[1]))
     assert record.features.devices() == {jax.devices()[1]} and not record.seen.any()

@@ -185,12 +185,35 @@ def test_results_lie_where_the_inputs_do(scoring, monkeypatch):
         detector.score(jnp.full((40, WIDTH), 3e38))
 
 
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_rows_that_are_split_over_a_mesh(kind, monkeypatch):
+    monkeypatch.setenv("LATENT_OOD_SCORING", "device")
+    split = partial(jax.device_put, device=jax.NamedSharding(jax.make_mesh((2,), ("rows",), (kind,)), jax.P("rows")))
+    detector, rows = (
+        lo.fit_detector("knn", split(draw(200, 1).features), calibration=split(draw(100, 2).features)),
+        batch(),
+    )
+    expected = lo.fit_detector("knn", draw(200, 1).features, calibration=draw(100, 2).features).score(rows)
+    for score in (detector.score, jax.jit(detector.score), jax.jit(jax.vmap(lambda row: detector.score(row)[0]))):
+        np.testing.assert_allclose(score(split(rows.features)), expected, rtol=1e-4)
+    np.testing.assert_allclose(fitted("msp").score(logits=split(rows.logits)), fitted("msp").score(rows), atol=1e-5)
+    scores = np.float32(expected[:20]), np.float32(expected[20:])
+    assert jax.jit(lo.ood_metrics)(*split(scores)) == pytest.approx(lo.ood_metrics(*scores))
+
+
+def test_under_a_callers_strict_promotion():
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        for text in ("knn", "mahalanobis"):
+            assert_same(decided(fitted(text), batch()), fitted(text), batch())
+
+
 def test_a_detector_moves_to_a_device_once(monkeypatch):
     monkeypatch.setenv("LATENT_OOD_SCORING", "device")
     detector, rows = fitted("mahalanobis"), jax.device_put(batch().features, jax.devices()[1])
-    detector.score(rows)
-    with jax.transfer_guard_host_to_device("disallow"):
-        detector.score(rows)
+    for score in (detector.score, jax.vmap(detector.score)):
+        score(rows)
+        with jax.transfer_guard_host_to_device("disallow"):
+            score(rows)
 
 
 @pytest.mark.parametrize("method", ["layered_knn", "vim"])

@@ -147,13 +147,14 @@ class Detector:
 
     def _beside(self, rows: Any) -> Fitted:
         """Its arrays on the devices of `rows`. They move there once, and not at every call."""
-        if rows is None or is_traced(rows) or any(map(is_traced, self._jax_arrays)):
+        if rows is None or any(map(is_traced, self._jax_arrays)):
             return self.fitted
-        jax, place = use_jax(), rows.sharding if rows.committed else None
+        jax, place = use_jax(), None if is_traced(rows) or not rows.committed else rows.sharding
         place = jax.NamedSharding(place.mesh, jax.P()) if isinstance(place, jax.NamedSharding) else place
         if place not in self._copies:
+            is_tied = place is None and any(array.committed for array in self._jax_arrays)  # and must be free to follow
             with jax.core.eval_context():  # or the copies could be some outer `jit`'s traced values
-                self._copies[place] = jax.device_put(self.fitted, place)
+                self._copies[place] = jax.device_put(self._on_host if is_tied else self.fitted, place)
         return self._copies[place]
 
 

@@ -17,7 +17,7 @@ from latent_ood.detectors.parts import Attachments, Fitted, Settings, as_tuple
 from latent_ood.detectors.scoring import fit_state, strata_of
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError, named_as
-from latent_ood.io.detector_input import as_inputs, as_reference, labelled_source
+from latent_ood.io.detector_input import as_inputs, as_reference, labelled_source, on_one_device
 from latent_ood.kernels.knn import Index
 from latent_ood.kernels.moments import class_means
 from latent_ood.kernels.rows import unit_rows
@@ -76,7 +76,11 @@ def fit_detector(
     else:
         with named_as("calibration"):
             split = given_part(
-                whole, as_inputs(settings, whole.head, calibration, None, True), alpha, seed, by_direction
+                whole,
+                on_one_device(as_inputs(settings, whole.head, calibration, None, True)),
+                alpha,
+                seed,
+                by_direction,
             )
     with plain_blas() if whole.features.shape[1] < 1024 else nullcontext():  # small factorizations gain nothing
         fitted = Fitted(fit_state(method, split.reference, **options), whole.head)

@@ -11,7 +11,7 @@ from latent_ood.devices import is_traced
 from latent_ood.errors import InputError
 from latent_ood.io.images import stack_images
 from latent_ood.io.pixels import darkest_for_no_data, has_white, to_unit_range
-from latent_ood.kernels.arrays import namespace
+from latent_ood.kernels.arrays import namespace, root
 
 # MSTAR's headers state this range, and SAMPLE's decibel images span it.
 _DECIBEL_RANGE = 64.0
@@ -35,7 +35,7 @@ class ChipPreprocessing(NamedTuple):
         elif self.rendering == "magnitude":
             if not has_white(pixels.dtype) and not is_traced(chip) and chip.min() < 0:
                 raise InputError(f"{source} has negative pixels, so it cannot hold magnitudes")
-            chip = xp.sqrt(chip)
+            chip = root(chip)
         return 2 * (chip - chip.min()) / xp.where((span := xp.ptp(chip)) > 0, span, 1) - 1
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from latent_ood.devices import is_jax, is_on_device, is_traced
+from latent_ood.devices import gathered, is_jax, is_on_device, is_traced
 from latent_ood.errors import InputError
 from latent_ood.kernels.arrays import Array, namespace
 from latent_ood.kernels.rows import map_rows
@@ -76,7 +76,7 @@ def _has_mask(values: Any) -> bool:
 def as_scores(*sets: Any, traceable: bool = False) -> tuple[Array, Array]:
     checked = []
     for name, values in zip(("id_scores", "ood_scores"), sets, strict=True):
-        scores = values if traceable and is_traced(values) else as_array(values, name)
+        scores = gathered(values) if traceable and is_traced(values) else as_array(values, name)
         if scores.shape[1:] not in ((), (1,)) or not scores.size or not scores.ndim:
             raise InputError(f"{name} must be a list of at least one score, not of shape {list(scores.shape)}")
         checked.append(as_points(scores.reshape(-1, 1), name)[:, 0])

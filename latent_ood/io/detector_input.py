@@ -7,7 +7,7 @@ import numpy as np
 
 from latent_ood.detectors import find_method
 from latent_ood.detectors.parts import Settings, as_tuple
-from latent_ood.devices import is_traced
+from latent_ood.devices import gathered, is_traced
 from latent_ood.embedding import Embedding, Head
 from latent_ood.errors import InputError
 from latent_ood.io.heads import as_head
@@ -22,7 +22,7 @@ _MOST_SOURCE_ROWS = 10_000
 
 def as_reference(settings: Settings, features: Any, **given: Any) -> tuple[Embedding, Settings]:
     """The record, and the settings with what new input must have in common with it."""
-    record = as_record(features, **given)
+    record = on_one_device(as_record(features, **given))
     if not len(record) or not record.matrices():
         raise InputError("there are no rows to fit")
     if any(map(is_traced, record.matrices().values())):
@@ -62,6 +62,11 @@ def as_inputs(settings: Settings, head: Head | None, features: Any, logits: Any,
         if matrix.shape[1] != (width := widths.get(name, matrix.shape[1])):
             raise InputError(f"{name} is {matrix.shape[1]} wide, but the detector was fitted on {width}")
     return replace(inputs, head=head)
+
+
+def on_one_device(record: Embedding) -> Embedding:
+    layers = {name: gathered(layer) for name, layer in record.layers.items()}
+    return replace(record, features=gathered(record.features), logits=gathered(record.logits), layers=layers)
 
 
 def labelled_source(held_out: Embedding, classes: Any) -> dict[str, np.ndarray]:

@@ -44,7 +44,7 @@ def as_record(features: Any, labelled: bool = True, known_features: Sequence[str
     if rows is None:
         if logits is None:
             raise InputError("there are neither features nor logits")
-        rows = logits[:, :0]
+        rows = np.empty((len(logits), 0), np.float32)
     layers = {name: _matrix(layer, name)[0] for name, layer in record.layers.items()}
     for name, matrix in {"logits": logits, **layers}.items():
         if matrix is not None and len(matrix) != len(rows):

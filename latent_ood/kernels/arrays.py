@@ -3,8 +3,8 @@
 In both, the dtype `float` is the widest at hand: float64 in NumPy, and in JAX float32 unless its 64-bit mode is on.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -20,9 +20,19 @@ def namespace(*arrays: Array) -> Any:
     return use_jax().numpy if any(map(is_jax, arrays)) else np
 
 
-def full_precision(*arrays: Array) -> AbstractContextManager[Any]:
-    """For products in true float32. A GPU's default, TF32, is a thousand times coarser."""
-    return use_jax().default_matmul_precision("highest") if any(map(is_jax, arrays)) else nullcontext()
+@contextmanager
+def full_precision(*arrays: Array) -> Iterator[None]:
+    """Makes JAX compute as NumPy does, whatever its settings: no TF32, which is a GPU's default, and free promotion."""
+    if not any(map(is_jax, arrays)):
+        yield
+        return
+    jax = use_jax()
+    with (
+        jax.default_matmul_precision("highest"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
 
 
 def double_precision(array: Array) -> AbstractContextManager[Any]:

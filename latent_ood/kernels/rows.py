@@ -114,15 +114,16 @@ def unit_rows(rows: Array) -> Array:
 
 
 def row_identities(*matrices: Array) -> list[np.ndarray]:
-    """A number for each row of each matrix. Rows that are equal in float32 share one, and others all but never."""
-    factors: Any = np.random.RandomState(0).randint(1, 2**63, matrices[0].shape[1], np.uint64) | np.uint64(1)
+    """A number for each row. Rows that are equal, in the narrowest of the types, share one; others all but never."""
+    dtype, width = min((rows.dtype for rows in matrices), key=lambda dtype: dtype.itemsize), matrices[0].shape[1]
+    factors: Any = np.random.default_rng(0).integers(1, 2**63, 2 * width, np.uint64) | np.uint64(1)
 
     def hashed(rows: Array, step: int) -> np.ndarray:
-        bits = (np.asarray(rows[:, ::step], np.float32) + np.float32(0)).view(np.uint32)  # adding 0 joins 0 and -0
-        return np.einsum("ij,j->i", bits, factors[::step])
+        bits = (np.asarray(rows[:, ::step], dtype, order="C") + 0).view(np.uint32)  # adding 0 joins 0 and -0
+        return np.einsum("ij,j->i", bits, factors[: bits.shape[1]])
 
     # A few columns tell most rows apart, and only the rest are read whole.
-    parts = [hashed(rows, max(1, len(factors) // 4)) for rows in matrices]
+    parts = [hashed(rows, max(1, width // 4)) for rows in matrices]
     ordered = np.sort(np.concatenate(parts))
     if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
         for rows, part in zip(matrices, parts, strict=True):

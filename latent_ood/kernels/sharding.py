@@ -15,18 +15,19 @@ def over_devices(function: Callable[[Any, Any], Any], rows: Any, shared: Any) ->
     """
     layouts = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves((rows, shared))]
     mesh = max((layout.mesh for layout in layouts), key=lambda mesh: mesh.size)
-    count, by_rows = len(jax.tree.leaves(rows)[0]), jax.P(mesh.axis_names)
+    count = len(jax.tree.leaves(rows)[0])
     if mesh.empty or mesh.manual_axes or not count:  # or the caller has shared them out already
         return function(rows, shared)
+    # Where types say how rows are split, that holds: `vmap` may have taken the other axes.
+    by_rows = jax.P(*layouts[0].spec[:1]) if mesh.explicit_axes else jax.P(mesh.axis_names)
 
     def shared_out(rows: Any, shared: Any) -> Any:
-        padded = jax.tree.map(lambda x: jnp.pad(x, ((0, -count % mesh.size), (0, 0)), "edge"), rows)
+        if not any(by_rows):
+            return function(rows, shared)
+        padded = jax.tree.map(lambda x: jnp.pad(x, [(0, -count % mesh.size)] + [(0, 0)] * (x.ndim - 1), "edge"), rows)
         specs: dict[str, Any] = {"in_specs": (by_rows, jax.P()), "out_specs": by_rows, "check_vma": False}
-        return jax.tree.map(
-            lambda x: x[:count], jax.shard_map(function, mesh=get_abstract_mesh(), **specs)(padded, shared)
-        )
+        found = jax.shard_map(function, mesh=get_abstract_mesh(), **specs)(padded, shared)
+        return jax.tree.map(lambda x: x[:count], found)
 
     with use_abstract_mesh(mesh):
-        if mesh.explicit_axes:
-            return auto_axes(shared_out, out_sharding=jax.P(*layouts[0].spec[:1]))(rows, shared)
-        return shared_out(rows, shared)
+        return (auto_axes(shared_out, out_sharding=by_rows) if mesh.explicit_axes else shared_out)(rows, shared)

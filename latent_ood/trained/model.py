@@ -20,6 +20,7 @@ from latent_ood.errors import InputError
 from latent_ood.io.batches import Batch, Piece, as_batch, read_piece
 from latent_ood.io.images import PhotoPreprocessing, described, image_digests, turned
 from latent_ood.kernels.arrays import Array, namespace
+from latent_ood.kernels.sharding import over_devices
 from latent_ood.models.inference import round_size, run_batches
 from latent_ood.models.pretrained import Pretrained
 from latent_ood.models.resnet20 import ResNet20
@@ -80,11 +81,7 @@ class TrainedModel:
         image that holds NaN or infinity.
         """
         if is_traced(images):
-            inputs = read_piece(as_batch(images, value_range), range(len(images)), self.preprocessing).inputs
-            is_finite = jnp.isfinite(inputs).all((1, 2, 3))[:, None]
-            record = self.with_views(views)._outputs(jnp.where(is_finite[..., None, None], inputs, 0))
-            outputs = Embedding(record.features, record.logits, record.layers)
-            return jax.tree.map(lambda x: jnp.where(is_finite, x, jnp.nan), outputs)
+            return over_devices(lambda own, _: self.with_views(views)._traced(own, value_range), images, None)
         record = combine(list(self.stream(images, views, value_range=value_range)), np.concatenate)
         return jax.tree.map(lambda x: placed_like(x, images), record) if is_jax(images) else record
 
@@ -160,6 +157,13 @@ class TrainedModel:
         if model.views not in range(1, 9):
             raise InputError(f"views must be from 1 to 8, not {model.views!r}")
         return model
+
+    def _traced(self, images: Array, value_range: Sequence[float] | None) -> Embedding:
+        inputs = read_piece(as_batch(images, value_range), range(len(images)), self.preprocessing).inputs
+        is_finite = jnp.isfinite(inputs).all((1, 2, 3))[:, None]
+        record = self._outputs(jnp.where(is_finite[..., None, None], inputs, 0))
+        outputs = Embedding(record.features, record.logits, record.layers)
+        return jax.tree.map(lambda x: jnp.where(is_finite, x, jnp.nan), outputs)
 
     def _outputs(self, inputs: Array) -> Embedding:
         cut = getattr(self.network, "frozen_blocks", 0)

@@ -1,8 +1,8 @@
 """The whole search as one JAX program: a shortlist, its measurement, the proof, and what follows where that fails.
 
 Shapes are fixed, so it measures a fixed window of the shortlist around each rank. An unproven query is searched again
-around a nearer origin, where the product rounds less. Where that does not help, as among many ties, it is measured
-against every row by differences.
+with a wider window and around a nearer origin, where the product rounds less. Where that does not help, as among many
+ties, it is measured against every row by differences.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Bool, Float, Int
 
+from latent_ood.kernels.arrays import full_precision
 from latent_ood.kernels.knn.proof import TOLERANCE, Shortlist, rounding
 from latent_ood.kernels.knn.select import largest, merged
 from latent_ood.kernels.rows import lengths, squared_norms
@@ -25,6 +26,7 @@ PRECISION: Any = lax.Precision.HIGHEST  # the proof holds for full float32, and 
 QUERIES = 1024  # in one product
 
 _RETRIED = 64  # queries around one new origin
+_WIDER = 128  # places, by which their windows grow
 _POOLED = 16_384  # queries among which those are chosen
 _UNDERFLOW = 1e-30  # more than a sum of squares can lose to it
 _NO_ROW = -1  # in place of a neighbour that is infinitely far
@@ -49,7 +51,8 @@ def search(
         rows = jnp.where(is_finite, _bounded_under_vmap(partial(_neighbors, ranks, block_size))(*fixed), _NO_ROW)
         return _distances(queries, reference, rows, block_size), rows
 
-    return over_devices(on_one_device, queries, reference)
+    with full_precision(queries):
+        return over_devices(on_one_device, queries, reference)
 
 
 def _bounded_under_vmap(find: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
@@ -59,9 +62,10 @@ def _bounded_under_vmap(find: Callable[[Array, Array], Array]) -> Callable[[Arra
     @mappable.def_vmap
     def rule(count: int, is_mapped: list[bool], queries: Array, reference: Array) -> tuple[Array, bool]:
         queries = queries if is_mapped[0] else jnp.broadcast_to(queries, (count, *queries.shape))
-        if is_mapped[1] or not count:
-            in_turn = (lambda pair: mappable(*pair)) if is_mapped[1] else (lambda pair: mappable(pair[0], reference))
-            return lax.map(in_turn, (queries, reference if is_mapped[1] else None)), True
+        if is_mapped[1]:
+            return lax.map(lambda pair: mappable(*pair), (queries, reference)), True
+        if not count:
+            return lax.map(lambda own: mappable(own, reference), queries), True
         return mappable(queries.reshape(-1, queries.shape[2]), reference).reshape(*queries.shape[:2], -1), True
 
     return mappable
@@ -90,7 +94,7 @@ def _retried(attempt: Callable[..., tuple[Array, Array]], queries: Array, rows: 
         origin = queries[pending.argmax()]
         nearness = -jnp.minimum(squared_norms(queries - origin), 1e38).astype(jnp.float32)
         chosen = largest(jnp.where(pending, nearness, -jnp.inf)[None], min(_RETRIED, len(queries)))[1][0]
-        was_pending = pending[chosen]
+        was_pending = pending[chosen]  # those come first
         found, proven = attempt(origin, jnp.where(by_differences, was_pending.sum(), 0), queries[chosen])
         settled = was_pending & proven
         rows = rows.at[chosen].set(jnp.where(settled[:, None], found, rows[chosen]))
@@ -102,7 +106,10 @@ def _retried(attempt: Callable[..., tuple[Array, Array]], queries: Array, rows: 
 def _attempt(
     ranks: Ranks, block_size: int, reference: Array, origin: Array, measured: Array | None, queries: Array
 ) -> tuple[Int[Array, "m k"], Bool[Array, " m"]]:
-    """Neighbours, and whether they are proven. If `measured` is above 0, that many queries go by differences."""
+    """Neighbours, and whether they are proven.
+
+    `measured` is None in a first attempt. In a retry it is how many leading queries go by differences, or 0.
+    """
     points = (queries - origin).astype(jnp.float32)
 
     def by_product(block: Array) -> Array:
@@ -111,16 +118,17 @@ def _attempt(
 
     def by_differences(block: Array) -> Array:
         def add_query(place: Array, scores: Array) -> Array:
-            return scores.at[place].set(-lengths(block - queries[place]).astype(jnp.float32))
+            return scores.at[place].set(-jnp.log(lengths(block - queries[place])).astype(jnp.float32))  # at any scale
 
         return lax.fori_loop(0, measured, add_query, jnp.zeros_like(points, shape=(len(points), len(block))))
 
     def scores(block: Array) -> Array:
         return by_product(block) if measured is None else lax.cond(measured > 0, by_differences, by_product, block)
 
-    count = _window(max(ranks), len(reference)).stop
+    windows = [_window(rank, *reference.shape, 0 if measured is None else _WIDER) for rank in ranks]
+    count = max(window.stop for window in windows)
     shortlist = Shortlist(*_best(scores, reference, count, block_size), squared_norms(points))
-    rows, proven = _measure(queries, reference, shortlist, ranks, block_size)
+    rows, proven = _measure(queries, reference, shortlist, ranks, windows, block_size)
     return rows, proven if measured is None else proven | (measured > 0)
 
 
@@ -146,17 +154,19 @@ def _best(scores: Callable[[Array], Array], reference: Array, count: int, block_
     return lax.fori_loop(0, turns, lambda turn, best: merged(best, of_block(turn), count), tuple(nothing))
 
 
-def _window(rank: int, count: int) -> range:
-    """The places in a shortlist that are measured for a rank. Neighbours lie closer together at larger ranks."""
-    margin = 7 + rank // 8
+def _window(rank: int, count: int, width: int, more: int) -> range:
+    """The places in a shortlist that are measured for a rank.
+
+    Neighbours lie closer together at larger ranks, and a wider product rounds more.
+    """
+    margin = 7 + rank // 8 + width // 32 + more
     return range(max(0, rank - 1 - margin), min(count, rank + margin))
 
 
 def _measure(
-    queries: Array, reference: Array, shortlist: Shortlist, ranks: Ranks, block_size: int
+    queries: Array, reference: Array, shortlist: Shortlist, ranks: Ranks, windows: list[range], block_size: int
 ) -> tuple[Int[Array, "m k"], Bool[Array, " m"]]:
     """Orders the windows by differences. That is proof if no row before a window is farther, and none after nearer."""
-    windows = [_window(rank, len(reference)) for rank in ranks]
     places = np.unique(np.concatenate(windows))
     rows, own_places = shortlist.rows[:, places], np.searchsorted(places, np.array(ranks) - 1)
     nearness, order = lax.top_k(-_distances(queries, reference, rows, block_size), int(own_places.max()) + 1)
@@ -172,6 +182,7 @@ def _measure(
 
 
 def _distances(queries: Array, reference: Array, rows: Int[Array, "m k"], block_size: int) -> Float[Array, "m k"]:
+    @jax.checkpoint  # or `grad` would keep every chunk's differences
     def of_chunk(queries: Array, rows: Array) -> Array:
         differences = jnp.where(rows[..., None] == _NO_ROW, 0, reference[rows] - queries[:, None])
         return jnp.where(rows == _NO_ROW, jnp.inf, lengths(differences))
