@@ -58,6 +58,8 @@ def placed_like(result: Any, given: Any, by_rows: bool = True) -> Any:
     jax, place = use_jax(), given.sharding
     if isinstance(place, jax.NamedSharding):
         place = jax.NamedSharding(place.mesh, jax.P(*place.spec[: by_rows and given.ndim > 1]))
+    if is_jax(result) and result.devices() != given.devices():
+        result = jax.device_get(result)  # moved directly, it would keep its old mesh in its type
     if given.committed or (is_jax(result) and result.committed):
         return jax.device_put(result, place)
     with jax.default_device(*place.device_set):  # JAX may move an array that nobody placed, and this one too
@@ -69,7 +71,7 @@ def gathered(value: Any) -> Any:
     if is_traced(value) and (mesh := use_jax().typeof(value).sharding.mesh).explicit_axes:
         return use_jax().sharding.reshard(value, use_jax().NamedSharding(mesh, use_jax().P()))
     if is_jax(value) and not is_traced(value) and len(value.devices()) > 1:
-        return use_jax().device_put(value, min(value.devices(), key=lambda device: device.id))
+        return use_jax().device_put(use_jax().device_get(value), min(value.devices(), key=lambda device: device.id))
     return value
 
 

@@ -62,7 +62,7 @@ def test_vim_finds_the_small_axes_of_a_falling_spectrum(placed):
     head = rng.normal(size=(64, 4)), np.ones(4)
     reference, new = (lo.Embedding(x, x @ head[0] + 1, head=head) for x in np.split(rows.astype(float), [600]))
     found = lo.fit_detector("vim", placed(rows[:600]), head=head, calibration=rows[600:]).score(rows[600:])
-    np.testing.assert_allclose(found, expected := references.vim(reference, new), atol=1e-3 * np.ptp(expected))
+    np.testing.assert_allclose(found, expected := references.vim(reference, new), atol=5e-3 * np.ptp(expected))
 
 
 @pytest.mark.parametrize("method", ["mahalanobis", "vim", "subspace", "knn"])

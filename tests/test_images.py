@@ -404,5 +404,5 @@ def test_links_that_loop_or_dangle_and_the_home_folder(model, weights, tmp_path,
     assert list_images("~/set")[::3] == (["a/x.png", "b/x.png", "c/x.png"], 2)
     assert len(model.embed(["~/set/a/x.png"])) == 1 and len(lo.load_model("~/weights").classes) == 5
     for call in (model.embed, lo.load_model):
-        with pytest.raises(lo.InputError, match="in a loop"):
+        with pytest.raises(lo.InputError, match="a loop of symbolic links"):
             call("~/set/loop")

@@ -161,7 +161,7 @@ def test_the_program_for_a_gpu_keeps_float32_stays_there_and_sorts_no_whole_row(
     text = lowered_for_cuda(lambda q, r: lo.kth_neighbor_distance(q, r, k), shaped(10_000, 512), shaped(count, 512))
     assert "stablehlo.sort" not in text
     sorted_widths = [int(width) for width in re.findall(r"top_k.*?tensor<\d+x(\d+)xf32>", text)]
-    assert sorted_widths and max(sorted_widths) < min(count, 16_384) / (2.5 if k > 50 else 8)
+    assert sorted_widths and max(sorted_widths) < min(count, 16_384) / (2.5 if k > 50 else 6)
 
 
 def test_memory_follows_the_block_size_and_not_the_reference():

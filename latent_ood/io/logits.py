@@ -39,7 +39,7 @@ def form_of(matrix: Array, expected: str | None = None) -> str:
 def without_log_of_zero(matrix: Array) -> Array:
     """Log-probabilities with float32's least in place of a probability of 0."""
     is_host_float = isinstance(matrix, np.ndarray) and matrix.dtype.kind == "f" and matrix.size
-    if is_host_float and matrix.flat[0] <= 0 and matrix.max() <= 0 and np.isfinite(matrix.max(-1)).all():
+    if is_host_float and matrix[:_SAMPLE].max() <= 0 and matrix.max() <= 0 and np.isfinite(matrix.max(-1)).all():
         return np.where(matrix == -np.inf, float(np.log(_LEAST)), matrix)
     return matrix
 

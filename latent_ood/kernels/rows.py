@@ -59,7 +59,7 @@ def map_rows(
     sample = apply(slice(1))
     shape = (count, *sample.shape[1:])
     if count * sample.nbytes > _MOST_COPIED_BYTES and is_mapped(rows):
-        results = (result for some in blocks(len(parts), 32) for result in in_parallel(apply, parts[some]))
+        results = (result for some in blocks(len(parts), 16) for result in in_parallel(apply, parts[some]))
         return _through_a_file(results, shape, sample.dtype)
     result = np.empty(shape, sample.dtype)
     in_parallel(lambda part: result.__setitem__(part, apply(part)), parts)

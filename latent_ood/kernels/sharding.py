@@ -22,7 +22,7 @@ def over_devices(function: Callable[[Any, Any], Any], rows: Any, shared: Any) ->
     by_rows = jax.P(*layouts[0].spec[:1]) if mesh.explicit_axes else jax.P(mesh.axis_names)
 
     def shared_out(rows: Any, shared: Any) -> Any:
-        if not any(by_rows):
+        if not any(by_rows) or count == 1:
             return function(rows, shared)
         padded = jax.tree.map(lambda x: jnp.pad(x, [(0, -count % mesh.size)] + [(0, 0)] * (x.ndim - 1), "edge"), rows)
         specs: dict[str, Any] = {"in_specs": (by_rows, jax.P()), "out_specs": by_rows, "check_vma": False}
