@@ -35,10 +35,11 @@ def find_copies(records: list[Embedding], by_direction: bool) -> Copies | None:
     if are_grouped := all(record.groups is not None for record in records):
         links = [np.concatenate([record.groups.astype(str) for record in records])]
     else:
-        # No method remembers the reference's logits, so only identical ones matter there.
-        compared = matrices if shared[0] == "features" else matrices[-1:]
-        points = Points(compared, by_direction and shared[0] == "features")
-        guesses = near_sets(points, count, _HARMLESS_SHARE), runs(points), *_repeating_ids(records)
+        # No method remembers the reference's logits, so there it is not worth comparing every row.
+        has_features = shared[0] == "features"
+        points = Points(matrices, by_direction) if has_features else Points(matrices[-1:], False)
+        near = near_sets(points, count, _HARMLESS_SHARE) if has_features else None
+        guesses = near, runs(points), *_repeating_ids(records)
         links = [names for names in guesses if names is not None]
     if not links and not _has_repeats(identities):
         return None

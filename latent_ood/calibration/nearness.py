@@ -18,7 +18,7 @@ _WIDTH = 64  # of the random projection in which rows are compared
 _DRAWN, _DRAWS = 100, 4  # rows in a draw; with fewer than about 70 items, most of them would be copies
 _FAR_NEARER = 0.25
 _LINKS = 8  # from each row, in one round
-_BLOCK_ROWS = 1024
+_BLOCK_ROWS = 4096
 
 
 class Points:

@@ -30,7 +30,7 @@ class Scales(NamedTuple):
         """It raises if a stratum has too few items. `row_scores` are a second calibration, by rows."""
         whose = [f" of class {name}" for name in settings.threshold_classes or ()] or [""]
         scales = [ConformalScale.of(scores[strata == index], groups[strata == index]) for index in range(len(whose))]
-        if row_scores is not None:
+        if row_scores is not None and row_strata is not None:
             for index in np.unique(row_strata):
                 scales[index] = scales[index].stricter_of(ConformalScale.of(row_scores[row_strata == index]))
         if settings.threshold_rule == "algorithm1":

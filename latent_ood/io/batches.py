@@ -164,7 +164,7 @@ def _from_array(pixels: Array, value_range: Any, prepare: Any, name: str) -> Arr
     elif value_range == NETWORK_RANGE:
         return _network_input(pixels[None], prepare)[0]
     else:
-        pixels = _unit_pixels(pixels, *value_range, name)
+        pixels = _unit_pixels(pixels, value_range[0], value_range[1], name)
         prepare = prepare._replace(levels=(0, 1)) if isinstance(prepare, PhotoPreprocessing) else prepare
     pixels = first_bands(on_white(pixels))
     return prepare(as_grey(pixels) if prepare.channels == 1 else pixels, name)

@@ -55,7 +55,7 @@ def from_table(table: Table, labelled: bool, known_features: Sequence[str]) -> E
             record.columns = record.logit_columns = None
         return as_record(record, labelled)
     except InputError as error:
-        message = re.sub(r"(?:^|(?<= in ))row (\d+)", lambda row: row_name(rows[int(row[1])]), str(error), count=1)
+        message = re.sub(r"(?:^|(?<= in ))row (\d+)", lambda row: row_name(int(rows[int(row[1])])), str(error), count=1)
         raise InputError(message) from error
 
 
@@ -124,7 +124,7 @@ def _suspect(frame: pd.DataFrame, features: list[int], known: Sequence[str], has
 
 def _breaks(ids: pd.Series) -> tuple[bool, int]:
     """Whether it has too few values to name items, and how often it changes from row to row."""
-    return ids.nunique() < FEWEST_ITEMS, np.count_nonzero(np.diff(ids.factorize()[0]))
+    return ids.nunique() < FEWEST_ITEMS, int(np.count_nonzero(np.diff(ids.factorize()[0])))
 
 
 def _record(frame: pd.DataFrame, roles: dict[str, list[int]], choices: Mapping[str, str]) -> Embedding:

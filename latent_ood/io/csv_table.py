@@ -112,7 +112,7 @@ def _layout(lines: list[str], header: bool | None, in_doubt: str | None) -> tupl
         """A title, a comment or Excel's `sep=` line fills fewer cells than the table below it."""
         is_cut_off = len(row) > 2 and all(_is_number(cell) and not cell.isdigit() for cell in row[1:])
         is_short = sum(map(bool, row)) <= max(1, filled / 2) < filled
-        return is_short and not _is_data(next(filter(None, row))) and not is_cut_off
+        return bool(is_short) and not _is_data(next(filter(None, row))) and not is_cut_off
 
     start = next((place for place, row in enumerate(rows) if not is_title(row)), 0)
     first, *data = rows[start:]

@@ -78,7 +78,7 @@ def may_lack_white(path: Any) -> bool:
 
     try:
         with path.open("rb") as file, TiffFile(file) as opened:
-            return not has_white(opened.pages.first.dtype)
+            return not has_white(np.dtype(opened.pages.first.dtype))
     except Exception:  # another format, or a damage that decoding will name
         return True
 

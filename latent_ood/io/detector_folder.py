@@ -33,7 +33,7 @@ MARKER = "detector.json"
 
 _ARRAYS = "arrays-" + "[0-9a-f]" * 8
 _FILES = r"arrays\.npz|index\d+\.npy|\..*"
-_TUPLES = {"head": Head, "model": PackedModel}
+_TUPLES: dict[str, Any] = {"head": Head, "model": PackedModel}
 
 Parts = tuple[Settings, Fitted, dict[str, Any], Attachments]  # the third is the calibration
 

@@ -28,7 +28,7 @@ def require_whole(part: Any) -> None:
     ends = [sum(strip) for x in filter(None, pages) for strip in zip(x.dataoffsets, x.databytecounts, strict=False)]
     if max(ends, default=0) > file.filehandle.size:
         raise ValueError("it is cut short")
-    if part is file and pages[0].samplesperpixel == 1 and (link := file.pages.next_page_offset):
+    if part is file and first_page(part).samplesperpixel == 1 and (link := file.pages.next_page_offset):
         file.filehandle.seek(link)
         if file.filehandle.read(file.tiff.offsetsize) != bytes(file.tiff.offsetsize):  # a page, so a band, is lost
             raise ValueError("it is cut short")

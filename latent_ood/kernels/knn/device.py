@@ -125,7 +125,7 @@ def _attempt(
     def scores(block: Array) -> Array:
         return by_product(block) if measured is None else lax.cond(measured > 0, by_differences, by_product, block)
 
-    windows = [_window(rank, *reference.shape, 0 if measured is None else _WIDER) for rank in ranks]
+    windows = [_window(rank, len(reference), queries.shape[1], 0 if measured is None else _WIDER) for rank in ranks]
     count = max(window.stop for window in windows)
     shortlist = Shortlist(*_best(scores, reference, count, block_size), squared_norms(points))
     rows, proven = _measure(queries, reference, shortlist, ranks, windows, block_size)
