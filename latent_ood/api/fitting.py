@@ -61,7 +61,7 @@ def fit_detector(
     method, written = parse_method(method)
     module, _ = find_method(method, options := written | options), option("alpha", alpha, 0, 1)
     alpha = float(str(alpha) if isinstance(alpha, np.floating) else alpha)  # as a float32, 0.01 is a little less
-    seed, by_direction = option("seed", seed, -1, 2**32, whole=True), not getattr(module, "IGNORES_UNITS", False)
+    seed, remembered = option("seed", seed, -1, 2**32, whole=True), getattr(module, "REMEMBERS", None)
     if threshold_rule not in ("conformal", "algorithm1"):
         raise InputError(f"threshold_rule must be conformal or algorithm1, not {threshold_rule!r}")
     if threshold_rule == "algorithm1" and (method != "knn" or calibration is not None or per_class):
@@ -72,7 +72,7 @@ def fit_detector(
     if threshold_rule == "algorithm1":
         split = Split(whole, replace(whole, groups=None, labels=None))
     elif calibration is None:
-        split = held_out_part(whole, alpha, seed, _classes_of_rows(whole) if per_class else None, by_direction)
+        split = held_out_part(whole, alpha, seed, _classes_of_rows(whole) if per_class else None, remembered)
     else:
         with named_as("calibration"):
             split = given_part(
@@ -80,7 +80,7 @@ def fit_detector(
                 on_one_device(as_inputs(settings, whole.head, calibration, None, True)),
                 alpha,
                 seed,
-                by_direction,
+                remembered,
             )
     with plain_blas() if whole.features.shape[1] < 1024 else nullcontext():  # small factorizations gain nothing
         fitted = Fitted(fit_state(method, split.reference, **options), whole.head)

@@ -12,6 +12,7 @@ import numpy as np
 from latent_ood.calibration.nearness import Points, connected, near_sets, runs
 from latent_ood.embedding import Embedding
 from latent_ood.kernels.rows import row_identities
+from latent_ood.parallel import plain_blas
 
 # If a smaller share of the rows have copies, they raise the false-alarm rate by no more than about that share.
 _HARMLESS_SHARE = 0.1
@@ -26,8 +27,13 @@ class Copies(NamedTuple):
     items: np.ndarray  # of the same item
 
 
-def find_copies(records: list[Embedding], by_direction: bool) -> Copies | None:
-    """None if few of the last record's rows have a copy. If all records have groups, those replace any guess."""
+@plain_blas()  # its products are small, or run a block a core
+def find_copies(records: list[Embedding], remembered: str | None) -> Copies | None:
+    """None if few of the last record's rows have a copy. If all records have groups, those replace any guess.
+
+    `remembered` is what the method keeps of the reference's rows: their "directions", their "columns", or nothing. With
+    nothing, a copy in the reference lowers no score, so not every row need be compared.
+    """
     if not (shared := [name for name in records[0].matrices() if name in records[-1].matrices()]):
         return None
     matrices, count = [record.need(shared[0]) for record in records], len(records[-1])
@@ -35,11 +41,13 @@ def find_copies(records: list[Embedding], by_direction: bool) -> Copies | None:
     if are_grouped := all(record.groups is not None for record in records):
         links = [np.concatenate([record.groups.astype(str) for record in records])]
     else:
-        # No method remembers the reference's logits, so there it is not worth comparing every row.
-        has_features = shared[0] == "features"
-        points = Points(matrices, by_direction) if has_features else Points(matrices[-1:], False)
-        near = near_sets(points, count, _HARMLESS_SHARE) if has_features else None
-        guesses = near, runs(points), *_repeating_ids(records)
+        remembers = remembered is not None and shared[0] == "features"
+        points = Points(matrices if remembers else matrices[-1:], by_direction=remembered == "directions")
+        guesses = (
+            near_sets(points, count, _HARMLESS_SHARE) if remembers else None,
+            runs(points),
+            *_repeating_ids(records),
+        )
         links = [names for names in guesses if names is not None]
     if not links and not _has_repeats(identities):
         return None

@@ -29,11 +29,13 @@ def group_numbers(record: Embedding) -> np.ndarray:
     return np.arange(len(record)) if record.groups is None else np.unique(record.groups, return_inverse=True)[1]
 
 
-def held_out_part(record: Embedding, alpha: float, seed: int, classes: np.ndarray | None, by_direction: bool) -> Split:
+def held_out_part(
+    record: Embedding, alpha: float, seed: int, classes: np.ndarray | None, remembered: str | None
+) -> Split:
     """Leaves a fifth of the items out of the fit, or as many as `alpha` needs; with `classes`, of each class."""
     needed, rng = calibration_size(alpha), np.random.RandomState(seed)
     fewest = needed + needed // 10 + 1
-    copies = find_copies([record], by_direction) if record.groups is None else None
+    copies = find_copies([record], remembered) if record.groups is None else None
     distinct, items = copies or (group_numbers(record),) * 2
     if (count := _count(distinct)) < fewest:
         note = f" ({len(record)} rows, but a group or copies of a row count once)" * (count < len(record))
@@ -78,7 +80,7 @@ def held_out_part(record: Embedding, alpha: float, seed: int, classes: np.ndarra
     return split._replace(rows=record[np.where(is_copied, rng.rand(len(items)) < len(chosen) / count, left_out)])
 
 
-def given_part(reference: Embedding, calibration: Embedding, alpha: float, seed: int, by_direction: bool) -> Split:
+def given_part(reference: Embedding, calibration: Embedding, alpha: float, seed: int, remembered: str | None) -> Split:
     """Given calibration data, less the images that the network trained on and the copies of reference rows.
 
     If that leaves too few, some of the copies stay, and the rows that they are copies of leave the reference.
@@ -91,7 +93,7 @@ def given_part(reference: Embedding, calibration: Embedding, alpha: float, seed:
                 f"alpha={alpha} needs {needed} others"
             )
         calibration = calibration[~calibration.seen]
-    if not len(calibration) or not (copies := find_copies([reference, calibration], by_direction)):
+    if not len(calibration) or not (copies := find_copies([reference, calibration], remembered)):
         return Split(reference, calibration)
     (distinct_theirs, distinct), (theirs, own) = (np.split(x, [len(reference)]) for x in copies)
     if (np.unique(distinct) < len(reference)).mean() > 0.5 and 2 * _count(distinct_theirs) > len(reference):

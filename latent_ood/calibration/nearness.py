@@ -18,7 +18,8 @@ _WIDTH = 64  # of the random projection in which rows are compared
 _DRAWN, _DRAWS = 100, 4  # rows in a draw; with fewer than about 70 items, most of them would be copies
 _FAR_NEARER = 0.25
 _LINKS = 8  # from each row, in one round
-_BLOCK_ROWS = 4096
+_FARTHEST = 1e6  # a wild row is far enough there, and overflows nothing
+_BLOCK_ROWS = 2048
 
 
 class Points:
@@ -57,7 +58,9 @@ class Points:
         with full_precision(rows), np.errstate(all="ignore"):
             points = np.asarray((rows if self._center is None else rows - self._center) @ self._projection)
         points = unit_rows(points) if self._center is None else points
-        return np.fmax(np.fmin(points, 1e6), -1e6).astype(np.float32, copy=False)  # a wild row is far enough there
+        if not squared_norms(points).max(initial=0) < _FARTHEST**2:
+            points = np.fmax(np.fmin(points, _FARTHEST), -_FARTHEST)
+        return points.astype(np.float32, copy=False)
 
 
 def near_sets(points: Points, count: int, least_share: float) -> np.ndarray | None:

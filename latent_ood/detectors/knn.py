@@ -12,6 +12,8 @@ from latent_ood.kernels.arrays import Array, namespace, updated
 from latent_ood.kernels.knn import Index, checked_ranks
 from latent_ood.kernels.rows import squared_norms, unit_rows
 
+REMEMBERS = "directions"
+
 
 def fit(reference: Embedding, *, k: int = 1) -> State:
     [k] = checked_ranks([k], len(reference))

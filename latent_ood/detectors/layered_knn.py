@@ -16,6 +16,8 @@ from latent_ood.kernels.knn import Index, checked_ranks
 from latent_ood.kernels.moments import class_means, is_wide, scatter
 from latent_ood.kernels.rows import map_rows, unit_rows
 
+REMEMBERS = "directions"
+
 
 def fit(reference: Embedding, *, layers: Mapping[str, float] | Sequence[str] | None = None, k: int = 1) -> State:
     """`layers` maps names to their weights in the geometric mean. Without labels, all rows are one class."""

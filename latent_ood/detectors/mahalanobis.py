@@ -15,7 +15,7 @@ from latent_ood.kernels.arrays import Array, cholesky_inverse, namespace, repeat
 from latent_ood.kernels.moments import class_means, column_spreads, is_wide, scatter
 from latent_ood.kernels.rows import map_rows, squared_norms, unit_rows
 
-IGNORES_UNITS = True
+REMEMBERS = "columns"
 
 _LEAST_SHRINKAGE = 1e-6
 

@@ -10,6 +10,7 @@ from latent_ood.kernels.knn import Index, checked_ranks
 from latent_ood.kernels.rows import map_rows, squared_norms, unit_rows
 
 NEEDS_RAW_LOGITS = True
+REMEMBERS = "directions"
 
 
 def fit(reference: Embedding, *, k: int = 10) -> State:

@@ -5,6 +5,8 @@ from latent_ood.embedding import Embedding
 from latent_ood.kernels.arrays import Array
 from latent_ood.kernels.subspace import class_directions, spectral_discrepancy
 
+REMEMBERS = "directions"
+
 
 def fit(reference: Embedding) -> State:
     labelled = reference.labelled()

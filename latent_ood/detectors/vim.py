@@ -6,6 +6,8 @@ from latent_ood.kernels.arrays import Array, double_precision, namespace, resolu
 from latent_ood.kernels.moments import is_wide, mean_row, scatter, typical_size
 from latent_ood.kernels.rows import map_rows, squared_norms
 
+REMEMBERS = "directions"
+
 
 def fit(reference: Embedding, *, dimension: int | None = None) -> State:
     """The subspace's `dimension` is by default half the width, or half the rows if they are fewer."""
