@@ -3,6 +3,7 @@
 import io
 import threading
 import warnings
+from functools import cache
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -16,10 +17,6 @@ _NOT_DECODED = ("EPS", "IPTC", "WMF", "BUFR", "GRIB", "HDF5", "MPEG")
 _TIFF_SUFFIXES = (".tif", ".tiff", ".btf", ".tf2", ".tf8", ".ptif", ".qptiff", ".lsm", ".stk", ".svs", ".ndpi")
 DEEP_SUFFIXES = (*_TIFF_SUFFIXES, ".pfm", ".fit", ".fits", ".im")  # of formats that can hold a type with no white
 
-Image.preinit()  # so that the common formats are tried first
-_PILLOW_SUFFIXES = [x for x, kind in Image.registered_extensions().items() if kind in {*Image.OPEN} - {*_NOT_DECODED}]
-IMAGE_SUFFIXES = (*_PILLOW_SUFFIXES, ".mpo", *_TIFF_SUFFIXES)
-
 _one_at_a_time = threading.Lock()  # the caller's objects may share an open file
 
 # It warns from half its limit, and aerial images are that large.
@@ -30,6 +27,14 @@ class Picture(NamedTuple):
     pixels: np.ndarray
     bands: int  # how many the image has, alpha aside
     no_data: float | None = None  # as the file declares it
+
+
+@cache
+def image_suffixes() -> tuple[str, ...]:
+    """It loads all of Pillow's plugins, which a command on features need not wait for."""
+    Image.preinit()  # so that the common formats are tried first
+    known = Image.registered_extensions().items()
+    return *(x for x, kind in known if kind in Image.OPEN and kind not in _NOT_DECODED), ".mpo", *_TIFF_SUFFIXES
 
 
 def is_image_object(value: Any) -> bool:
@@ -117,6 +122,7 @@ def _from_file(file: IO[bytes], legacy: bool) -> Picture:
 
         with TiffFile(file) as opened:
             return _from_tiff(opened, legacy)
+    image_suffixes()  # fills `Image.ID`
     with Image.open(file, formats=[kind for kind in Image.ID if kind not in _NOT_DECODED]) as image:
         # Pillow would cut 16-bit colour to 8 bits. Bytes 24 and 25 of a PNG are its depth and its colour type.
         if image.format == "PNG" and start[24] == 16 and start[25]:

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from latent_ood.embedding import Embedding
@@ -78,11 +77,16 @@ def _naming(path: Path) -> Iterator[None]:
 
 def _typed(array: np.ndarray) -> np.ndarray:
     """NumPy saves bfloat16, and no other type of number, as two bytes without a type."""
-    return array.view(ml_dtypes.bfloat16) if array.dtype == np.dtype("V2") else array
+    if array.dtype != np.dtype("V2"):
+        return array
+    import ml_dtypes
+
+    return array.view(ml_dtypes.bfloat16)
 
 
 def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     if path.suffix.lower() == ".safetensors":
+        import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16
         from safetensors import SafetensorError
         from safetensors.numpy import load_file
 

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from latent_ood.errors import InputError
 from latent_ood.files import as_path
-from latent_ood.io.decoding import IMAGE_SUFFIXES
+from latent_ood.io.decoding import image_suffixes
 from latent_ood.io.tfds import labelled_records
 
 MOST_MEMBER_BYTES = 2**31  # of one image in a zip, unpacked
@@ -65,7 +65,7 @@ def _is_visible(name: str) -> bool:
 
 
 def _is_image(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES)
+    return name.lower().endswith(image_suffixes())
 
 
 def existing_path(source: str | os.PathLike[str]) -> Path:

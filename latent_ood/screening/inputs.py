@@ -8,8 +8,9 @@ import numpy as np
 
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
+from latent_ood.io.decoding import image_suffixes
 from latent_ood.io.feature_files import FEATURE_SUFFIXES, read_features
-from latent_ood.io.listing import IMAGE_SUFFIXES, Listing, existing_path, list_images
+from latent_ood.io.listing import Listing, existing_path, list_images
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,14 @@ def holds_features(source: str) -> bool:
     if source.startswith("tfds:"):
         return False
     if (path := existing_path(source)).is_dir():
-        if any(file.suffix.lower() in IMAGE_SUFFIXES for file in path.rglob("*")):
+        if any(file.suffix.lower() in image_suffixes() for file in path.rglob("*")):
             return False  # a Parquet file beside images is their metadata
         from latent_ood.io.parquet_table import parquet_parts
 
         return bool(parquet_parts(path))
-    if path.suffix.lower() not in (*FEATURE_SUFFIXES, *IMAGE_SUFFIXES, ".zip"):
+    if (suffix := path.suffix.lower()) not in FEATURE_SUFFIXES and suffix not in (*image_suffixes(), ".zip"):
         raise InputError(f"{source} is not a folder, a zip or an image, and features are {', '.join(FEATURE_SUFFIXES)}")
-    return path.suffix.lower() in FEATURE_SUFFIXES
+    return suffix in FEATURE_SUFFIXES
 
 
 def listed(source: str) -> Listing:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from latent_ood.detectors.scoring import Decisions
 from latent_ood.errors import InputError
+from latent_ood.io.decoding import image_suffixes
 from latent_ood.io.feature_files import BINARY_SUFFIXES
-from latent_ood.io.listing import IMAGE_SUFFIXES
 
 # How each kind begins. Scores to which someone has added a column are theirs.
 _SCORES = rf"id,score(,({'|'.join(Decisions._fields)}|is_discovery|error)){{2,}}\r?\n"
@@ -22,7 +22,11 @@ def require_free_outputs(scores: Path, page: Path | None, inputs: Sequence[Path]
             continue
         if path.is_dir() or (path.exists() and any(each.exists() and path.samefile(each) for each in inputs)):
             raise InputError(f"{path} is a folder or an input; choose another file to write")
-        if path.suffix.lower() in (*IMAGE_SUFFIXES, *BINARY_SUFFIXES, ".zip"):
+        if path.suffix not in (".csv", ".html") and path.suffix.lower() in (
+            *image_suffixes(),
+            *BINARY_SUFFIXES,
+            ".zip",
+        ):
             raise InputError(f"{path} is named like an input; --out is a CSV file, and --html a page")
         if path.is_file():
             with path.open("rb") as file:
