@@ -75,13 +75,8 @@ def fit_detector(
         split = held_out_part(whole, alpha, seed, _classes_of_rows(whole) if per_class else None, remembered)
     else:
         with named_as("calibration"):
-            split = given_part(
-                whole,
-                on_one_device(as_inputs(settings, whole.head, calibration, None, True)),
-                alpha,
-                seed,
-                remembered,
-            )
+            others = on_one_device(as_inputs(settings, whole.head, calibration, None, True))
+            split = given_part(whole, others, alpha, seed, remembered)
     with plain_blas() if whole.features.shape[1] < 1024 else nullcontext():  # small factorizations gain nothing
         fitted = Fitted(fit_state(method, split.reference, **options), whole.head)
     if per_class:
@@ -90,13 +85,14 @@ def fit_detector(
 
     with named_as("calibration") if calibration is not None else nullcontext():
         held_out = _calibration(Detector(settings, fitted, {}), split)
-    if method == "knn" and held_out["scores"].max(initial=0) < 1e-3 < len(split.items):
+    fitted = fitted._replace(scales=Scales.of(settings, **held_out))
+    if method == "knn" and held_out["scores"].max() < 1e-3:
         warnings.warn(
             "the calibration rows are all but copies of reference rows, so most new data may be flagged", stacklevel=2
         )
     ids = split.reference.ids if hasattr(module, "search") else None
     attached = Attachments(options, ids, whole.model, labelled_source(split.items, settings.classes))
-    return Detector(settings, fitted._replace(scales=Scales.of(settings, **held_out)), held_out, attached)
+    return Detector(settings, fitted, held_out, attached)
 
 
 def _calibration(detector: Detector, split: Split) -> dict[str, np.ndarray]:
