@@ -155,6 +155,21 @@ def test_clean_and_collapsed_data_are_split_as_independent_rows(classes, spread,
     assert found.threshold == expected.threshold
 
 
+@no_warnings
+@pytest.mark.parametrize("width", [3, 32])
+@pytest.mark.parametrize("spread", [0.05, 0.1, 0.15, 0.2, 0.3])
+def test_tight_classes_in_order_are_no_clips(width, spread):
+    labels = np.arange(600) // 150
+    rows = items(4, 1, width)[labels] + spread * (1 + labels[:, None] % 2 / 2) * items(600, 2, width)
+    found, expected = (lo.fit_detector("knn", rows, groups=groups) for groups in (None, np.arange(600)))
+    assert found.threshold == expected.threshold
+
+
+@pytest.mark.filterwarnings("ignore:.*copies of")
+def test_short_clips_give_up_as_many_rows_as_alpha_needs():
+    assert lo.fit_detector("knn", frames(items(50, 1), 3, 0.01)).is_outlier(items(1000, 0)).mean() < 0.15
+
+
 def test_both_calibrations_are_saved_with_thresholds_per_class(tmp_path):
     labels = np.arange(2400) // 1200
     rows = frames(items(600, 1), 4, 0.01) + 9 * labels[:, None]

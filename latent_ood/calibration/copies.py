@@ -45,7 +45,7 @@ def find_copies(records: list[Embedding], remembered: str | None) -> Copies | No
         points = Points(matrices if remembers else matrices[-1:], by_direction=remembered == "directions")
         guesses = (
             near_sets(points, count, _HARMLESS_SHARE) if remembers else None,
-            runs(points),
+            runs(points, FEWEST_ITEMS),
             *_repeating_ids(records),
         )
         links = [names for names in guesses if names is not None]

@@ -58,8 +58,11 @@ def held_out_part(
             "outliers may be missed; raise alpha, or give calibration",
             stacklevel=3,
         )
-    if classes is None:
-        chosen = order[: max(needed, math.floor(_HELD_OUT_SHARE * count)) if count >= fewest else count // 2]
+    if classes is None and count >= fewest:
+        chosen = order[: max(needed, math.floor(_HELD_OUT_SHARE * count))]
+    elif classes is None:  # half of the items, or as many as hold the rows that `alpha` needs
+        sizes = np.bincount(items[np.unique(distinct, return_index=True)[1]])[order]
+        chosen = order[: np.clip(1 + np.searchsorted(sizes.cumsum(), needed), count // 2, count - 1)]
     else:
         # With a margin, since rows are calibrated by the class that they are assigned, and some are assigned another.
         owns = (order[np.isin(order, items[classes == name])] for name in np.unique(classes))

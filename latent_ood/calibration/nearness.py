@@ -11,7 +11,7 @@ import numpy as np
 from latent_ood.devices import is_jax
 from latent_ood.kernels.arrays import Array, full_precision
 from latent_ood.kernels.knn import Index
-from latent_ood.kernels.rows import blocks, map_rows, squared_norms, unit_rows
+from latent_ood.kernels.rows import blocks, map_rows, sampled_rows, squared_norms, unit_rows
 from latent_ood.parallel import in_parallel
 
 _WIDTH = 64  # of the random projection in which rows are compared
@@ -92,8 +92,11 @@ def _counts_above(drawn: np.ndarray, floors: np.ndarray, block: np.ndarray) -> n
     return np.bincount(np.flatnonzero(scores > floors[:, None]) // len(block), minlength=len(drawn))
 
 
-def runs(points: Points) -> np.ndarray | None:
-    """Numbers the stretches of like rows, if most rows lie far nearer to the next than to one drawn at random."""
+def runs(points: Points, fewest: int) -> np.ndarray | None:
+    """Numbers the stretches of like rows, if most rows lie far nearer to the next than to one drawn at random.
+
+    There must be at least `fewest`, well apart from each other. A tight class in order breaks into ones that overlap.
+    """
     if len(points) < 2:
         return None
     rows, others = np.random.default_rng(0).integers(len(points) - 1, size=(2, _DRAWN))
@@ -101,7 +104,13 @@ def runs(points: Points) -> np.ndarray | None:
     to_next, to_any = np.sort(squared_norms(drawn[1:] - drawn[0]))
     if not to_next[_DRAWN * 3 // 5] < (limit := to_any[_DRAWN // 2] * _FAR_NEARER**2):
         return None
-    return np.r_[0, np.cumsum(squared_norms(np.diff(points.whole, axis=0)) >= limit)]
+    numbers = np.r_[0, np.cumsum(squared_norms(np.diff(points.whole, axis=0)) >= limit)]
+    _, starts, sizes = np.unique(numbers, return_index=True, return_counts=True)
+    if len(starts := starts[sizes > 1]) < fewest:
+        return None
+    firsts = points.whole[starts[sampled_rows(len(starts), _DRAWN)]].astype(float)
+    apart = np.median(np.sort(_squared_gaps(firsts, firsts))[:, 1])
+    return numbers if to_next[_DRAWN // 2] < apart * _FAR_NEARER else None  # which is half the distance
 
 
 @cache
