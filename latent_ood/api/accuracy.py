@@ -7,7 +7,7 @@ from latent_ood.accuracy import baselines
 from latent_ood.accuracy.batch import Batch, Estimate
 from latent_ood.accuracy.geometry import geometry
 from latent_ood.errors import InputError
-from latent_ood.io.accuracy_input import as_batch
+from latent_ood.io.accuracy_input import as_accuracy_batch
 
 ESTIMATORS: dict[str, Callable[[Batch], Estimate]] = {
     "geometry": geometry,
@@ -40,13 +40,14 @@ def estimate_accuracy(
         class_shares: of the true classes among the n rows, if known: one for each column, or a dict by class.
         method: geometry (the default), or one with no interval: confidence, atc, agreement, cot, dispersion.
     """
-    if (method or "geometry") not in ESTIMATORS:
+    method = method or "geometry"
+    if method not in ESTIMATORS:
         raise InputError(f"unknown method {method!r}; choose from {', '.join(ESTIMATORS)}")
-    batch = as_batch(logits, source_logits, source_labels, features, source_features, classes, class_shares)
-    return ESTIMATORS[method or "geometry"](batch)
+    batch = as_accuracy_batch(logits, source_logits, source_labels, features, source_features, classes, class_shares)
+    return ESTIMATORS[method](batch)
 
 
 def every_estimate(*arrays: Any) -> dict[str, Estimate]:
     """By each method that the arguments of `estimate_accuracy`, with features, allow."""
-    batch = as_batch(*arrays)
+    batch = as_accuracy_batch(*arrays)
     return {name: method(batch) for name, method in ESTIMATORS.items() if name != "agreement" or len(batch.logits) > 1}

@@ -31,7 +31,7 @@ def _paired(target: Any, source: Any, name: str) -> tuple[np.ndarray, np.ndarray
     return (like_columns(own[0], target, source)[None] if len(own) == 1 else own), others
 
 
-def as_batch(
+def as_accuracy_batch(
     logits: Any,
     source_logits: Any,
     source_labels: Any,
