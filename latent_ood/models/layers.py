@@ -1,7 +1,7 @@
-"""Layers and outputs that the networks share."""
+"""Layers that the networks share."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from flax import linen as nn
@@ -10,13 +10,7 @@ from jax import Array, lax
 from latent_ood.kernels.batch_norm import batch_norm
 from latent_ood.kernels.convolution import convolve
 
-
-class Outputs(NamedTuple):
-    """What a network computes for a batch, in float32."""
-
-    features: Array  # the latent: the last layer's input
-    logits: Array
-    layers: dict[str, Array]  # each stage's output, averaged over space
+BATCH_MOMENTS = "batch_moments"
 
 
 def spatial_mean(x: Array) -> Array:
@@ -31,7 +25,7 @@ def he_normal(key: Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> A
 class Conv(nn.Module):
     """A convolution with He-normal weights, then BatchNorm unless `normalize` is off.
 
-    In training, `batch_stats` receives this batch's own statistics; the trainer averages them.
+    In training it leaves the batch's own statistics in `BATCH_MOMENTS`, for the trainer to average into `batch_stats`.
     """
 
     channels: int
@@ -55,9 +49,10 @@ class Conv(nn.Module):
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
         variance = self.variable("batch_stats", "variance", jnp.ones, shape)
         if train:
+            y, batch_mean, batch_variance = batch_norm(y, scale, offset, self.epsilon)
             # Normalising cancels the bias, so it need only move the recorded mean.
-            y, batch_mean, variance.value = batch_norm(y, scale, offset, self.epsilon)
-            mean.value = batch_mean + bias
+            self.put_variable(BATCH_MOMENTS, "mean", batch_mean + bias)
+            self.put_variable(BATCH_MOMENTS, "variance", batch_variance)
             return y
         gain = scale * lax.rsqrt(variance.value + self.epsilon)
         return (y.astype(jnp.float32) * gain + ((bias - mean.value) * gain + offset)).astype(y.dtype)

@@ -5,8 +5,9 @@ from flax import linen as nn
 from jax import Array
 from jaxtyping import Float
 
+from latent_ood.models.contract import Outputs
 from latent_ood.models.heads import apply_head, keeps_last_relu
-from latent_ood.models.layers import Conv, Outputs, spatial_mean
+from latent_ood.models.layers import Conv, spatial_mean
 
 
 class BasicBlock(nn.Module):
@@ -30,6 +31,7 @@ class ResNet20(nn.Module):
     blocks: int = 3
     dtype: str = "float32"  # of activations; weights stay float32
     head: str = "linear"
+    cells: int = 2  # along each side of the last pool; the paper's 8x8 window leaves 2x2 of them at 64 pixels
 
     @nn.compact
     def __call__(self, images: Float[Array, "n h w c"], train: bool = False) -> Outputs:
@@ -41,8 +43,7 @@ class ResNet20(nn.Module):
                 x = BasicBlock(self.width << stage, stride, name=f"stage{stage + 1}_{block}")(x, train)
                 x = nn.relu(x) if keeps_last_relu(self.head) or (stage, block) != (2, self.blocks - 1) else x
             layers[f"stage{stage + 1}"] = spatial_mean(x)
-        # Not a global pool: at 64 pixels, the 8x8 window leaves 2x2 cells of 64 channels.
         count, height, width, channels = x.shape
-        cells = x.reshape(count, 2, height // 2, 2, width // 2, channels).mean((2, 4), dtype=jnp.float32)
-        features = cells.reshape(count, -1)
+        cells = x.reshape(count, self.cells, height // self.cells, self.cells, width // self.cells, channels)
+        features = cells.mean((2, 4), dtype=jnp.float32).reshape(count, -1)
         return Outputs(features, apply_head(self.head, self.num_classes, features), layers)

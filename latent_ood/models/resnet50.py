@@ -10,8 +10,9 @@ import numpy as np
 from flax import linen as nn
 from jax import Array
 
+from latent_ood.models.contract import Outputs
 from latent_ood.models.heads import apply_head, keeps_last_relu
-from latent_ood.models.layers import Conv, Outputs, spatial_mean
+from latent_ood.models.layers import Conv, spatial_mean
 
 _IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 _IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)

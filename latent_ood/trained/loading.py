@@ -94,7 +94,7 @@ def load_seed(
         pretrained = Pretrained.open(workdir.pretrained)
     return TrainedModel(
         build_network(config, len(record["classes"]), name, pretrained),
-        checkpoints.restore_variables(workdir.checkpoints(seed, name), config.train.epochs),
+        checkpoints.read(workdir.checkpoints(seed, name), config.train.epochs).variables,
         tuple(record["classes"]),
         stored_preprocessing(record["preprocessing"]),
         config.model.get("views", 1),

@@ -12,9 +12,10 @@ def clipped_noise(key: Array, image: Float[Array, "h w c"], sigma: float) -> Flo
     return jnp.clip(image + sigma * noise.reshape(image.shape), -1.0, 1.0)
 
 
-def random_shift(key: Array, image: Float[Array, "h w c"], limit: int) -> Float[Array, "h w c"]:
-    """Moves the image by up to `limit` pixels along each axis, mirroring it at the edges."""
-    padded = jnp.pad(image, ((limit, limit), (limit, limit), (0, 0)), mode="reflect")
+def random_shift(key: Array, image: Float[Array, "h w c"], limit: int, fill: str = "mirror") -> Float[Array, "h w c"]:
+    """Moves the image by up to `limit` pixels along each axis. What comes into view is its mirror image, or black."""
+    margins = ((limit, limit), (limit, limit), (0, 0))
+    padded = jnp.pad(image, margins, "reflect") if fill == "mirror" else jnp.pad(image, margins, constant_values=-1)
     row, column = jax.random.randint(key, (2,), 0, 2 * limit + 1)
     return lax.dynamic_slice(padded, (row, column, 0), image.shape)
 
@@ -33,7 +34,7 @@ def random_symmetry(key: Array, image: Float[Array, "h h c"], count: int) -> Flo
     return image
 
 
-def augment_chip(
+def jitter(
     key: Array,
     image: Array,
     max_shift: int,
@@ -41,11 +42,12 @@ def augment_chip(
     noise_sigma: float,
     noise_probability: float,
     symmetries: int,
+    shift_fill: str = "mirror",
 ) -> Array:
     """A symmetry, a shift, a change of contrast, then perhaps noise. The paper has noise alone, on every chip."""
     shift_key, contrast_key, noise_key, coin_key = jax.random.split(key, 4)
     image = random_symmetry(jax.random.fold_in(shift_key, 2**31), image.astype(jnp.float32), symmetries)
-    image = random_shift(shift_key, image, max_shift) if max_shift else image
+    image = random_shift(shift_key, image, max_shift, shift_fill) if max_shift else image
     image = random_contrast(contrast_key, image, max_contrast) if max_contrast else image
     if not noise_sigma:
         return image

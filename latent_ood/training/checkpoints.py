@@ -28,18 +28,17 @@ def saved_epochs(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in folder.glob("*/") if re.fullmatch("[1-9][0-9]*", path.name))
 
 
-def last_good_epoch(folder: Path) -> int:
-    """That of the newest checkpoint that reads back whole, or 0. Newer ones are set aside, and named."""
+def newest(folder: Path) -> tuple[int, State | None]:
+    """The last checkpoint that reads back whole, after its epoch or 0. Newer ones are set aside, and named."""
     for epoch in reversed(saved_epochs(folder)):
         try:
-            _read(folder, epoch)
-            return epoch
+            return epoch, read(folder, epoch)
         except InputError:
             shutil.rmtree(aside := folder / f"{epoch}.damaged", ignore_errors=True)
             (folder / str(epoch)).rename(aside)
             before = max(saved_epochs(folder), default=0)
             tqdm.write(f"checkpoint {folder / str(epoch)} is damaged; going back to epoch {before}")
-    return 0
+    return 0, None
 
 
 def save(folder: Path, epoch: int, state: State) -> None:
@@ -94,17 +93,11 @@ class BackgroundSaver:
             writing.result()
 
 
-def restore(folder: Path, epoch: int, like: State) -> State:
-    """`like` gives the structure and shapes to expect."""
-    state = State(**_read(folder, epoch))
-    leaves, expected = jax.tree.leaves(state), jax.tree.leaves(like)
-    if [leaf.shape for leaf in leaves] != [leaf.shape for leaf in expected]:
-        raise InputError(f"checkpoint {folder / str(epoch)} is of another network than this workdir's")
+def shaped_like(stored: State, like: State, folder: Path) -> State:
+    leaves = jax.tree.leaves(stored)
+    if [leaf.shape for leaf in leaves] != [leaf.shape for leaf in jax.tree.leaves(like)]:
+        raise InputError(f"the checkpoint in {folder} is of another network or optimizer than the config's")
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
-
-
-def restore_variables(folder: Path, epoch: int) -> dict[str, Any]:
-    return _read(folder, epoch)["variables"]
 
 
 @contextmanager
@@ -131,7 +124,8 @@ def _checksum(tree: Any) -> str:
     return f"{total:08x}"
 
 
-def _read(folder: Path, epoch: int) -> dict[str, Any]:
+def read(folder: Path, epoch: int) -> State:
+    """Its optimizer is a list of leaves."""
     path = folder.resolve() / str(epoch)
     try:
         with _checkpointer() as checkpointer:
@@ -139,7 +133,7 @@ def _read(folder: Path, epoch: int) -> dict[str, Any]:
         # Format 1 has no checksum.
         if (path / _CHECKSUM).exists() and (path / _CHECKSUM).read_text() != _checksum(tree):
             raise ValueError("the checksum differs")
-        return tree
+        return State(**tree)
     except Exception as error:  # Orbax and TensorStore report damage with many types, some a bare Exception
         # Trouble with the machine must not cost a sound checkpoint.
         if isinstance(error, ImportError | MemoryError | OSError) and not isinstance(error, FileNotFoundError):

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -28,12 +29,18 @@ def train_seeds(
     stream: str = "auto",
     title: str = "training",
     whole_epochs: bool | None = None,
-) -> None:
-    """Brings each seed to `recipe.epochs`, from its last good checkpoint if it has one."""
-    done = {seed: checkpoints.last_good_epoch(checkpoint_folder(seed)) for seed in seeds}
+) -> dict[int, dict[str, Any]]:
+    """Brings each seed to `recipe.epochs`, from its last good checkpoint if it has one. Returns their variables."""
+    done, stored, trained = {}, {}, {}
+    for seed in seeds:
+        done[seed], state = checkpoints.newest(checkpoint_folder(seed))
+        if state is not None and done[seed] == recipe.epochs:
+            trained[seed] = state.variables
+        elif state is not None:
+            stored[seed] = state
     unfinished = sorted((seed for seed in seeds if done[seed] < recipe.epochs), key=lambda seed: -done[seed])
     if not unfinished:
-        return
+        return trained
     trainers: dict[int, SeedTrainer] = {}
     count = len(examples.labels)
     progress = tqdm(
@@ -46,13 +53,13 @@ def train_seeds(
         mininterval=1.0,
     )
 
-    def train_wave(wave: list[int], epoch: int) -> None:
+    def train_wave(wave: list[int], epoch: int) -> list[State]:
         if len(wave) not in trainers:
             trainers.clear()  # each holds a copy of the examples on the devices
             trainers[len(wave)] = SeedTrainer(recipe, examples, len(wave), stream, whole_epochs=whole_epochs)
-        states = [initial_state(recipe, seed, examples) for seed in wave]
-        if epoch > 0:
-            states = [checkpoints.restore(checkpoint_folder(seed), epoch, states[0]) for seed in wave]
+        states = [initial_state(recipe, seed, examples) for seed in (wave[:1] if epoch else wave)]
+        if epoch:
+            states = [checkpoints.shaped_like(stored.pop(seed), states[0], checkpoint_folder(seed)) for seed in wave]
         with stopping.deferred() as check_stop, ExitStack() as stack:
             logs = [stack.enter_context(closing(ScalarLog(log_folder(seed), epoch + 1))) for seed in wave]
             saver = stack.enter_context(closing(checkpoints.BackgroundSaver([checkpoint_folder(s) for s in wave])))
@@ -68,12 +75,13 @@ def train_seeds(
                 progress.set_postfix(loss=np.mean([scalars["loss"] for scalars in metrics]), refresh=False)
 
             epochs = range(epoch + 1, recipe.epochs + 1)
-            _train_epochs(trainers[len(wave)], states, epochs, checkpoint_seconds, before_call, log, saver.start)
+            return _train_epochs(trainers[len(wave)], states, epochs, checkpoint_seconds, before_call, log, saver.start)
 
     with progress:
         for first_epoch, level_seeds in itertools.groupby(unfinished, key=done.__getitem__):
             for wave in waves(list(level_seeds), seeds_per_device):
-                train_wave(wave, first_epoch)
+                trained |= {seed: x.variables for seed, x in zip(wave, train_wave(wave, first_epoch), strict=True)}
+    return trained
 
 
 def _train_epochs(
@@ -84,7 +92,7 @@ def _train_epochs(
     before_call: Callable[[int], None],
     log: Callable[[int, list[dict[str, float]]], None],
     save: Callable[[int, Sequence[State]], None],
-) -> None:
+) -> list[State]:
     """Saves from time to time, at the end, and before it passes on a stop or an error.
 
     Only the newest state is ever saved, as the ones before may have been donated.
@@ -116,3 +124,4 @@ def _train_epochs(
             if newest > saved:
                 save(newest, trainer.unstack(state))
         raise
+    return trainer.unstack(state)

@@ -15,10 +15,13 @@ from flax import linen as nn
 from flax import traverse_util
 from jax import Array, lax
 
+from latent_ood.errors import InputError
+from latent_ood.models.contract import Outputs, forward, initial_variables
+from latent_ood.models.layers import BATCH_MOMENTS
 from latent_ood.training.losses import OUTLIER, cross_entropy
 
 # Every random draw derives from (seed, stream, counter), so a seed needs no company and no stored key.
-_INIT, _SHUFFLE, _AUGMENT, _OUTLIERS = range(4)
+_INIT, _SHUFFLE, _AUGMENT, _OUTLIERS, _NETWORK = range(5)
 
 
 class Examples(NamedTuple):
@@ -47,10 +50,9 @@ class Recipe:
     augment: Callable[[Array, Array], Array]  # (key, one input) to one input
     epochs: int
     batch_size: int
-    learning_rate: float
-    schedule: str = "constant"  # or "cosine", after a warm-up over 5% of the steps
+    optimizer: Callable[[int], optax.GradientTransformation]  # for that many steps in all
     l2: float = 0.0  # on convolution kernels
-    loss: Callable[[Array, Array, Array], Array] = cross_entropy
+    loss: Callable[[Outputs, Array, Array], Array] = cross_entropy
     bn_momentum: float = 0.99
     pretrained: Mapping[str, Any] | None = None  # variables that replace the initial ones, layer by layer
 
@@ -61,12 +63,8 @@ class Recipe:
         """Of one epoch's steps. The last may be short."""
         return [min(self.batch_size, count - start) for start in range(0, count, self.batch_size)]
 
-    def optimizer(self, count: int) -> optax.GradientTransformation:
-        rate: optax.ScalarOrSchedule = self.learning_rate
-        if self.schedule == "cosine":
-            steps = self.epochs * self.steps_per_epoch(count)
-            rate = optax.warmup_cosine_decay_schedule(self.learning_rate / 20, self.learning_rate, steps // 20, steps)
-        return optax.adam(rate, eps=1e-7)  # Keras' epsilon
+    def steps(self, count: int) -> int:
+        return self.epochs * self.steps_per_epoch(count)
 
 
 def balanced_weights(labels: np.ndarray) -> np.ndarray:
@@ -80,14 +78,20 @@ def _key(seed: Array | int, stream: int, counter: Array | int) -> Array:
 
 
 def initial_state(recipe: Recipe, seed: int, examples: Examples) -> State:
-    # Not jitted: one program with every layer's random draw takes many seconds to compile.
     key = _key(seed, _INIT, 0)
     batch = jax.eval_shape(lambda one: recipe.augment(key, one)[None], examples.inputs[0])
-    variables = dict(recipe.model.lazy_init(key, batch))
+    variables = initial_variables(recipe.model, key, batch)
     for kind, layers in (recipe.pretrained or {}).items():
         variables[kind] = {name: layers.get(name, own) for name, own in variables[kind].items()}
-    optimizer = recipe.optimizer(len(examples.labels)).init(variables["params"])
-    return State(jnp.int32(seed), jnp.int32(0), variables, optimizer)
+    optimizer = recipe.optimizer(recipe.steps(len(examples.labels))).init(variables["params"])
+    return jax.tree.map(_plain_array, State(jnp.int32(seed), jnp.int32(0), variables, optimizer))
+
+
+def _plain_array(leaf: Any) -> Array:
+    """One that NumPy and a checkpoint can hold. Some optimizers keep a Python number or a typed key."""
+    return (
+        jax.random.key_data(leaf) if jnp.issubdtype(jnp.asarray(leaf).dtype, jax.dtypes.prng_key) else jnp.asarray(leaf)
+    )
 
 
 def epoch_order(seed: Array, epoch: Array, count: int) -> Array:
@@ -95,16 +99,18 @@ def epoch_order(seed: Array, epoch: Array, count: int) -> Array:
 
 
 def batch_loss(
-    recipe: Recipe, params: Any, variables: dict[str, Any], batch: Examples, progress: Array
-) -> tuple[Array, tuple[Array, Any]]:
-    """The loss, with the logits and the batch's BatchNorm statistics."""
-    outputs, changed = recipe.model.apply(
-        {**variables, "params": params}, batch.inputs, train=True, mutable=["batch_stats"]
-    )
-    losses = recipe.loss(outputs.logits, batch.labels, progress)
+    recipe: Recipe, params: Any, variables: dict[str, Any], batch: Examples, progress: Array, key: Array | None = None
+) -> tuple[Array, tuple[Array, dict[str, Any]]]:
+    """The loss, with the logits and the network's other collections."""
+    outputs, collections = forward(recipe.model, {**variables, "params": params}, batch.inputs, key, train=True)
+    losses = recipe.loss(outputs, batch.labels, progress)
+    if jnp.shape(losses) not in ((), batch.labels.shape):
+        raise InputError(
+            f"the loss must be one number, or one for each of {len(batch.labels)} images, not {losses.shape}"
+        )
     kernels = [leaf for leaf in traverse_util.flatten_dict(params).values() if leaf.ndim == 4]
     penalty = recipe.l2 * sum(jnp.square(kernel).sum() for kernel in kernels)
-    return (batch.weights * losses).mean() + penalty, (outputs.logits, changed["batch_stats"])
+    return (batch.weights * losses if jnp.ndim(losses) else losses).mean() + penalty, (outputs.logits, collections)
 
 
 def batch_rows(recipe: Recipe, size: int, outliers: int, seed: Array, step: Array, order: Array) -> tuple[Array, Any]:
@@ -128,23 +134,28 @@ def train_step(recipe: Recipe, count: int, state: State, batch: Examples) -> tup
     keys = jax.random.split(_key(state.seed, _AUGMENT, state.step), len(batch.labels))
     batch = batch._replace(inputs=jax.vmap(recipe.augment)(keys, batch.inputs))
 
-    params = state.variables["params"]
-    progress = state.step.astype(jnp.float32) / max(1, recipe.epochs * recipe.steps_per_epoch(count) - 1)
-    (loss, (logits, batch_stats)), grads = jax.value_and_grad(batch_loss, argnums=1, has_aux=True)(
-        recipe, params, state.variables, batch, progress
+    params, steps = state.variables["params"], recipe.steps(count)
+    progress, key = state.step.astype(jnp.float32) / max(1, steps - 1), _key(state.seed, _NETWORK, state.step)
+    loss_of = partial(batch_loss, recipe, variables=state.variables, batch=batch, progress=progress, key=key)
+    (loss, (logits, collections)), grads = jax.value_and_grad(loss_of, has_aux=True)(params)
+    updates, optimizer = optax.with_extra_args_support(recipe.optimizer(steps)).update(
+        grads, state.optimizer, params, value=loss, grad=grads, value_fn=lambda params: loss_of(params)[0]
     )
-    updates, optimizer = recipe.optimizer(count).update(grads, state.optimizer, params)
-
-    # A debiased moving average: with Keras' plain one, a short run is scored on the initial statistics.
     step = state.step + 1
-    rate = (1 - recipe.bn_momentum) / (1 - recipe.bn_momentum ** step.astype(jnp.float32))
-    variables = {
-        **state.variables,
-        "params": optax.apply_updates(params, updates),
-        "batch_stats": optax.incremental_update(batch_stats, state.variables["batch_stats"], rate),
-    }
+    collections = _with_running_statistics(collections, recipe.bn_momentum, step)
+    collections["params"] = optax.apply_updates(params, updates)
+    variables = {name: collections[name] for name in state.variables}  # without what the call only sowed
     accuracy = (logits.argmax(-1) == batch.labels)[:size].mean(dtype=jnp.float32)
     return State(state.seed, step, variables, optimizer), {"loss": loss, "accuracy": accuracy}
+
+
+def _with_running_statistics(collections: dict[str, Any], momentum: float, step: Array) -> dict[str, Any]:
+    """A debiased moving average, for our own layers: with a plain one, a short run is scored on the initial values."""
+    rate = (1 - momentum) / (1 - momentum ** step.astype(jnp.float32))
+    running = traverse_util.flatten_dict(collections.get("batch_stats", {}))
+    for path, latest in traverse_util.flatten_dict(collections.get(BATCH_MOMENTS, {})).items():
+        running[path] = optax.incremental_update(latest, running[path], rate)
+    return collections | {"batch_stats": traverse_util.unflatten_dict(running)}
 
 
 def train_next_batch(

@@ -25,7 +25,7 @@ from latent_ood.io.images import PhotoPreprocessing, read_all, resize, stack_ima
 from latent_ood.io.listing import list_images
 from latent_ood.models.inference import run_batches
 from latent_ood.models.resnet20 import ResNet20
-from latent_ood.training.augment import augment_chip
+from latent_ood.training.augment import jitter
 from latent_ood.training.losses import cross_entropy
 from latent_ood.training.seeds import SeedTrainer
 from latent_ood.training.step import Examples, Recipe, balanced_weights, initial_state
@@ -94,7 +94,7 @@ def _resnets(
 ) -> list[Embed]:
     model, photo = ResNet20(labels.max() + 1, **{"width": 8, "blocks": 1} | network), images.shape[-1] == 3
     moves = {"max_shift": 0, "max_contrast": 0} if plain else {"max_shift": 2, "max_contrast": 0.2}
-    augment = partial(augment_chip, **moves, noise_sigma=noise, noise_probability=0.5, symmetries=8 if photo else 1)
+    augment = partial(jitter, **moves, noise_sigma=noise, noise_probability=0.5, symmetries=8 if photo else 1)
     count = len(labels) // 32 * 32  # one batch shape compiles sooner
     rows = np.random.RandomState(0).permutation(len(labels))[:count]
     examples = Examples(images[rows], labels[rows], balanced_weights(labels[rows]))

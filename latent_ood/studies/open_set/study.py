@@ -34,8 +34,9 @@ from latent_ood.studies.open_set.sets import FrozenViews, OpenSetData, load_data
 from latent_ood.studies.results import Row, provenance, write_results
 from latent_ood.trained.loading import OPEN_SET_HEADS, build_network, load_seed, require_trained
 from latent_ood.training.augment import crop_and_flip, random_view
-from latent_ood.training.checkpoints import last_good_epoch
+from latent_ood.training.checkpoints import newest
 from latent_ood.training.loop import train_seeds
+from latent_ood.training.optimizers import build_optimizer
 from latent_ood.training.step import Examples, Recipe, balanced_weights
 from latent_ood.workdir import Workdir
 
@@ -105,14 +106,16 @@ def train(config: ConfigDict, prepared: Prepared, workdir: Workdir, seeds: Seque
     if data.pretrained is not None and not workdir.pretrained.exists():
         data.pretrained.save(workdir.pretrained)
     crop, dtype, labels = options.pop("crop"), options.pop("dtype"), data.labels("train")
+    rate = {key: options.pop(key) for key in ("learning_rate", "schedule")}
     for name in networks(config):
-        if all(last_good_epoch(workdir.checkpoints(seed, name)) == config.train.epochs for seed in seeds):
+        if all(newest(workdir.checkpoints(seed, name))[0] == config.train.epochs for seed in seeds):
             continue
         recipe = Recipe(
             model=build_network(config, len(data.classes), name, data.pretrained, dtype),
             augment=random_view if config.model.frozen_blocks else partial(crop_and_flip, share=crop),
             loss=LOSSES[name],
             pretrained=data.pretrained.backbone(OPEN_SET_HEADS[name]) if data.pretrained else None,
+            optimizer=partial(build_optimizer, **rate),
             **options,
         )
         outliers = frozen.inputs("outliers") if name == "dpn" else None

@@ -20,9 +20,10 @@ from latent_ood.studies.shift.folder import load_folder
 from latent_ood.studies.shift.radar import add_noise, load_radar
 from latent_ood.studies.shift.sets import ShiftData
 from latent_ood.trained.loading import build_network, load_seed, require_trained
-from latent_ood.training.augment import augment_chip
+from latent_ood.training.augment import jitter
 from latent_ood.training.loop import train_seeds
 from latent_ood.training.losses import cross_entropy
+from latent_ood.training.optimizers import build_optimizer
 from latent_ood.training.step import Examples, Recipe, balanced_weights
 from latent_ood.workdir import Workdir
 
@@ -49,7 +50,10 @@ def train(config: ConfigDict, data: ShiftData, workdir: Workdir, seeds: Sequence
     recipe = Recipe(
         model=build_network(config, len(data.classes), dtype=options.pop("dtype")),
         loss=partial(cross_entropy, smoothing=options.pop("label_smoothing")),
-        augment=partial(augment_chip, **{key: options.pop(key) for key in augment_keys}),
+        augment=partial(jitter, **{key: options.pop(key) for key in augment_keys}),
+        optimizer=partial(
+            build_optimizer, learning_rate=options.pop("learning_rate"), schedule=options.pop("schedule")
+        ),
         **options,
     )
     labels = np.asarray(data.train.labels)

@@ -1,0 +1,81 @@
+"""A user's own code in a config or on the command line: finding it, naming it, and setting its arguments.
+
+What is stored of it is a name and plain arguments, which are never resolved: only the user says which code runs.
+"""
+
+import dataclasses
+import inspect
+import re
+import runpy
+import sys
+from collections.abc import Mapping
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from latent_ood.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True)
+class Absent:
+    """Stands in a stored config where the user's code or arrays were."""
+
+    name: str
+    arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise InputError(f"this run uses your own {self.name}, which is not stored with it: give its --config")
+
+
+def is_plain(value: Any) -> bool:
+    return all(map(is_plain, value)) if type(value) in (tuple, list) else isinstance(value, bool | int | float | str)
+
+
+@cache
+def run_file(path: Path) -> dict[str, Any]:
+    """The names that a Python file defines. As in a script, it can import the files beside it."""
+    sys.path.append(str(path.parent))
+    return runpy.run_path(str(path))
+
+
+def names_code(text: Any) -> bool:
+    return isinstance(text, str) and re.fullmatch(r".+\.py:\w+", text) is not None
+
+
+def named_code(text: str) -> Any:
+    """What `FILE.py:NAME` stands for."""
+    file, _, name = text.rpartition(":")
+    try:
+        return run_file(Path(file).expanduser().resolve())[name]
+    except Exception as error:  # the user's code can raise anything
+        raise InputError(f"{text} does not load: {error!r}") from error
+
+
+def name_of(code: Any) -> str:
+    """Its `name` if that is text, or else that of the function, module or class."""
+    code = code.func if isinstance(code, partial) else code
+    names = getattr(code, "name", None), getattr(code, "__name__", None), type(code).__name__
+    return next(name for name in names if isinstance(name, str))
+
+
+def arguments_of(code: Any, defaults: bool = False) -> dict[str, Any]:
+    """The plain keywords of a `partial` or fields of a dataclass; with `defaults`, those of any callable too."""
+    if isinstance(code, Absent):
+        return code.arguments
+    if _is_record(code):
+        found = {each.name: getattr(code, each.name) for each in dataclasses.fields(code) if each.init}
+    elif defaults and callable(code):
+        found = {name: each.default for name, each in inspect.signature(code).parameters.items()}
+    else:
+        found = code.keywords if isinstance(code, partial) else {}
+    return {name: tuple(x) if isinstance(x, list) else x for name, x in found.items() if is_plain(x)}
+
+
+def with_arguments(code: Any, arguments: Mapping[str, Any]) -> Any:
+    if not arguments:
+        return code
+    return dataclasses.replace(code, **arguments) if _is_record(code) else partial(code, **arguments)
+
+
+def _is_record(code: Any) -> bool:
+    return dataclasses.is_dataclass(code) and not isinstance(code, type)
