@@ -14,8 +14,8 @@ import re
 import numpy as np
 from ml_collections import ConfigDict
 
+from latent_ood.data.ucmerced import SETTINGS
 from latent_ood.errors import InputError
-from latent_ood.report.open_set_paper import SETTINGS
 
 
 def class_split(name: str) -> dict[str, tuple[str, ...]]:

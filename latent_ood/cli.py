@@ -25,22 +25,17 @@ class Parser(Subcommand):
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(prog=f"python -m latent_ood.{command}", description=description)
 
-    def add_config(self) -> None:
+    def add_config(self, required: bool = True) -> None:
         names = ", ".join(settings.config_names())
-        self.add_argument("--config", required=True, metavar="NAME_OR_FILE[:ARG]", help=f"{names}, or a .py file")
+        self.add_argument("--config", required=required, metavar="NAME_OR_FILE[:ARG]", help=f"{names}, or a .py file")
 
     def parse_with_overrides(self) -> tuple[argparse.Namespace, dict[str, str]]:
         """Also returns each `--config.KEY=VALUE` or `--config.KEY VALUE`."""
-        overrides, others, words = {}, [], iter(sys.argv[1:])
-        for word in words:
-            if not word.startswith("--config."):
-                others.append(word)
-                continue
-            key, equals, value = word.removeprefix("--config.").partition("=")
-            if not equals and (value := next(words, "--")).startswith("--"):
-                self.error(f"{word} needs a value")
-            overrides[key] = value
-        return self.parse_args(others), overrides
+        keys = {word.partition("=")[0].removeprefix("--config.") for word in sys.argv if word.startswith("--config.")}
+        for key in keys:
+            self.add_argument(f"--config.{key}", dest=f"config.{key}", help=argparse.SUPPRESS)
+        args = self.parse_args()
+        return args, {key: getattr(args, f"config.{key}") for key in keys}
 
 
 def folder(text: str) -> Path:

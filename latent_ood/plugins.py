@@ -15,6 +15,8 @@ from typing import Any
 
 from latent_ood.errors import InputError
 
+_MARK = "$own"
+
 
 @dataclasses.dataclass(frozen=True)
 class Absent:
@@ -58,11 +60,39 @@ def name_of(code: Any) -> str:
     return next(name for name in names if isinstance(name, str))
 
 
+def label_of(code: Any) -> str:
+    """Its name and arguments, as the options of our own detectors are written."""
+    return ":".join([name_of(code), *(f"{key}={x}" for key, x in arguments_of(code).items() if key != "name")])
+
+
+def described(value: Any) -> Any:
+    """A plain value as it is, and anything else as it is stored."""
+    if is_plain(value):
+        return value
+    holds_arrays = type(value) is tuple or hasattr(value, "shape")
+    return {_MARK: "arrays"} if holds_arrays else {_MARK: name_of(value), **arguments_of(value)}
+
+
+def absent(stored: dict[str, Any]) -> Any:
+    """JSON's `object_hook`, for what `described` wrote."""
+    return Absent(stored.pop(_MARK), stored) if _MARK in stored else stored
+
+
+def restored(stored: Absent, given: Any) -> Any:
+    """The module that the user has named again, with the arguments that it had."""
+    if given is None:
+        raise InputError(f"this model is your own {stored.name}: name it with module=, or --module=FILE.py:NAME")
+    code = named_code(given) if isinstance(given, str) else given
+    if name_of(code) != stored.name:
+        raise InputError(f"this model is your own {stored.name}, not {name_of(code)}")
+    return with_arguments(code, arguments_of(stored))
+
+
 def arguments_of(code: Any, defaults: bool = False) -> dict[str, Any]:
     """The plain keywords of a `partial` or fields of a dataclass; with `defaults`, those of any callable too."""
     if isinstance(code, Absent):
-        return code.arguments
-    if _is_record(code):
+        found = code.arguments
+    elif _is_record(code):
         found = {each.name: getattr(code, each.name) for each in dataclasses.fields(code) if each.init}
     elif defaults and callable(code):
         found = {name: each.default for name, each in inspect.signature(code).parameters.items()}

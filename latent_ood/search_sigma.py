@@ -8,8 +8,8 @@ import math
 from contextlib import suppress
 
 from latent_ood import cli, runtime
-from latent_ood.settings import load_config
-from latent_ood.studies.schema import finalize
+from latent_ood.settings import finalize, load_config
+from latent_ood.studies import find_study
 
 
 def noise_levels(text: str) -> list[float]:
@@ -35,9 +35,9 @@ def main() -> None:
     if config.study != "shift":
         parser.error("only a shift study has a noise level")
 
-    from latent_ood.studies.shift.sigma import search
+    from latent_ood.experiment.sweep import search_sigma
 
-    accuracies = search(config, args.workdir, args.sigmas)
+    accuracies = search_sigma(find_study(config.study), config, args.sigmas, args.workdir)
     for sigma, accuracy in accuracies.items():
         print(f"sigma {sigma:<5g} mean class accuracy {accuracy:.3f}")
     print(f"best: --config.train.noise_sigma={accuracies.idxmax():g}\nplot: {args.workdir / 'sigma_search.png'}")

@@ -1,39 +1,19 @@
-"""Configs: finding them, overriding their keys, and refusing impossible values."""
+"""Configs: finding them, overriding their keys, and refusing impossible values. It imports nothing slow."""
 
 import difflib
 import math
-import runpy
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from latent_ood import plugins
 from latent_ood.errors import InputError
+from latent_ood.schema import ANYTHING, JITTER, SCHEMAS, Key
 
-Rule = tuple[Callable[[Any], bool], str]  # a test, and what it asks for in words
-
-
-def at_least(low: float) -> Rule:
-    return (lambda value: value >= low), f"at least {low}"
-
-
-def one_of(*choices: str) -> Rule:
-    return (lambda value: value in choices), f"one of {', '.join(choices)}"
-
-
-POSITIVE: Rule = (lambda value: value > 0), "above 0"
-FRACTION: Rule = (lambda value: 0 < value < 1), "between 0 and 1"
-FRACTION_OR_ZERO: Rule = (lambda value: 0 <= value < 1), "at least 0 and below 1"
-ANYTHING: Rule = (lambda value: True), "anything"
-
-
-# Keys that a config file or a stored workdir may lack, with the values that leave its results as they were.
-_FOR_BOTH = {"analysis.shifts": (), "analysis.shift_size": 1000, "run.stream": "auto"}
-_OPTIONAL_KEYS: dict[str, dict[str, Any]] = {
-    "shift": {"data.tests": (), "data.test_share": 0.3, "train.symmetries": 1, "analysis.detectors": (), **_FOR_BOTH},
-    "open_set": _FOR_BOTH,
-}
+Flat = dict[str, Any]  # values by dotted key
 
 
 def config_folder() -> Path:
@@ -57,84 +37,161 @@ def load_config(name: str) -> ConfigDict:
     if not path.is_file():
         raise InputError(f"no config {name!r}: give one of {', '.join(config_names())}, or a .py file")
     try:
-        get_config = runpy.run_path(str(path))["get_config"]
-        config = get_config(argument.removeprefix(":")) if argument else get_config()
-        return with_values(ConfigDict(config), {})
+        get_config = plugins.run_file(path.resolve())["get_config"]
+        return with_values(get_config(argument.removeprefix(":")) if argument else get_config(), {})
     except InputError:
         raise
     except Exception as error:  # a config is the user's code, and can raise anything
         raise InputError(f"config {name!r} does not load: {error!r}") from error
 
 
-def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:
-    """Dotted keys to values. JSON's lists become the tuples that they were."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
+def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> Flat:
+    """Lists become tuples, as JSON's once were."""
+    flat: Flat = {}
+    for name, value in config.items():
         if isinstance(value, Mapping | ConfigDict):
-            flat |= flatten(value, f"{prefix}{key}.")
+            flat |= flatten(value, f"{prefix}{name}.")
         else:
-            flat[prefix + key] = tuple(value) if isinstance(value, list) else value
+            flat[prefix + name] = tuple(value) if isinstance(value, list) else value
     return flat
 
 
-def with_values(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
-    """A copy of `config` with dotted keys set. Text is read as the type of the value that it replaces."""
-    flat = flatten(config)
-    flat |= {key: value for key, value in _OPTIONAL_KEYS.get(str(flat.get("study")), {}).items() if key not in flat}
-    for key, value in values.items():
-        if key not in flat:
-            raise InputError(f"unknown config key {key!r}{_suggestion(key, list(flat))}")
-        flat[key] = _parse(key, value, flat[key]) if isinstance(value, str) else value
+def with_values(config: Mapping[str, Any] | ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
+    """A copy of `config` with its defaults, and with dotted keys set. Text is read as the key's type.
+
+    A name below a key that holds the user's code is one of that code's arguments.
+    """
+    flat, schema = flatten(config), _schema(config)
+    flat |= {name: key.default for name, key in schema.items() if name not in flat and key.default is not None}
+    for name, value in sorted(values.items()):  # code before its arguments
+        owner, _, argument = name.rpartition(".")
+        if not plugins.is_plain(flat.get(owner, "")):
+            flat[owner] = plugins.with_arguments(flat[owner], {argument: _argument(name, value, flat[owner])})
+        else:
+            flat[name] = _parsed(name, value, _key(schema, name))
+    return _nested({name.removesuffix(".*"): {} for name in schema if name.endswith("*")} | flat)
+
+
+def finalize(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
+    """Overridden and checked, with absolute paths, so that the stored copy works from any folder."""
+    config = with_values(config, overrides)
+    flat, schema = flatten(config), _schema(config)
+    for name, value in flat.items():
+        _check(name, value, _key(schema, name))
+    if missing := [name for name in schema if name not in flat and not name.endswith("*")]:
+        raise InputError(f"the config lacks the key {missing[0]!r}")
+    _check_combinations(config, flat)
+
+    names = ("data.root", "run.cache", "optional.coil", "optional.mstar30", "optional.sample")
+    paths = {name: flat[name] for name in names if flat.get(name, "") not in ("", "auto", "none")}
+    if config.model.weights != "none" and Path(config.model.weights).expanduser().exists():
+        paths["model.weights"] = config.model.weights
+    absolute: Flat = {name: _absolute(path) for name, path in paths.items()}
+    if "data.tests" in flat:
+        absolute["data.tests"] = tuple(map(_absolute, config.data.tests))
+    return with_values(config, absolute).lock()
+
+
+def as_stored(config: ConfigDict) -> dict[str, Any]:
+    """As plain data, in which the user's code and arrays are only described."""
+    schema = _schema(config)
+    return _nested({name: _described(x, _key(schema, name)) for name, x in flatten(config).items()}).to_dict()
+
+
+def training_keys(config: ConfigDict) -> Flat:
+    """What a workdir is bound to."""
+    flat, schema = flatten(with_values(config, {})), _schema(config)
+    return {name: _described(x, key) for name, x in flat.items() if not (key := _key(schema, name)).free}
+
+
+def _described(value: Any, key: Key) -> Any:
+    return tuple(map(plugins.described, value)) if key.many else plugins.described(value)
+
+
+def _nested(flat: Flat) -> ConfigDict:
     nested: dict[str, Any] = {}
-    for key, value in flat.items():
-        *sections, leaf = key.split(".")
+    for name, value in flat.items():
+        *sections, leaf = name.split(".")
         section = nested
-        for name in sections:
-            section = section.setdefault(name, {})
+        for each in sections:
+            section = section.setdefault(each, {})
         section[leaf] = value
-    return ConfigDict(nested).lock()
+    return ConfigDict(nested, type_safe=False)  # code may take the place of text, and `finalize` checks the rest
 
 
-def check(config: ConfigDict, schema: Mapping[str, tuple[type, Rule]]) -> None:
-    """`config` must have exactly the keys of `schema`. In a tuple, every element meets the type and rule."""
-    flat = flatten(config)
-    for key in sorted(flat.keys() - schema.keys()):
-        raise InputError(f"unknown config key {key!r}{_suggestion(key, list(schema))}")
-    for key, (kind, (test, wanted)) in schema.items():
-        if key not in flat:
-            raise InputError(f"the config lacks the key {key!r}")
-        many = getattr(kind, "__origin__", None) is tuple
-        element = kind.__args__[0] if many else kind  # type: ignore[attr-defined]
-        items = flat[key] if isinstance(flat[key], tuple) else (flat[key],)
-        allowed = (int, float) if element is float else (element,)
-        if many != isinstance(flat[key], tuple) or any(type(i) not in allowed for i in items):
-            shape = f"a tuple of {element.__name__}" if many else f"of type {element.__name__}"
-            raise InputError(f"{key} must be {shape}, not {flat[key]!r}")
-        if element is not float and len(set(items)) < len(items):
-            raise InputError(f"{key} repeats a value: {items}")
-        if not items and test is not ANYTHING[0]:
-            raise InputError(f"{key} must not be empty")
-        if not all((element is not float or math.isfinite(item)) and test(item) for item in items):
-            raise InputError(f"{key} must be {wanted}, not {flat[key]!r}")
+def _schema(config: Mapping[str, Any] | ConfigDict) -> dict[str, Key]:
+    if config.get("study") not in SCHEMAS:
+        raise InputError(f"study must be one of {', '.join(SCHEMAS)}, not {config.get('study')!r}")
+    return SCHEMAS[config["study"]]
 
 
-def _suggestion(key: str, known: list[str]) -> str:
-    same_leaf = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
-    close = same_leaf or difflib.get_close_matches(key, known, 1)
-    return f"; did you mean {close[0]!r}?" if close else ""
+def _key(schema: dict[str, Key], name: str) -> Key:
+    section, _, leaf = name.rpartition(".")
+    if key := schema.get(name) or schema.get(f"{section}.*"):
+        return key
+    close = [known for known in schema if known.endswith(f".{leaf}")] or difflib.get_close_matches(name, schema, 1)
+    raise InputError(f"unknown config key {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
 
 
-def _parse(key: str, text: str, current: Any) -> Any:
-    if isinstance(current, tuple):
+def _argument(name: str, value: Any, code: Any) -> Any:
+    known = plugins.arguments_of(code, defaults=True)
+    if (default := known.get(name.rpartition(".")[2])) is None:
+        raise InputError(f"{name} is no argument of {plugins.name_of(code)}; it has {', '.join(known) or 'none'}")
+    if isinstance(default, tuple):
+        return _parsed(name, value, Key(type(default[0]) if default else str, many=True))
+    return _parsed(name, value, Key(type(default)))
+
+
+def _parsed(name: str, text: Any, key: Key) -> Any:
+    if not isinstance(text, str):
+        return text
+    if key.many:
         inner = text.strip()[1:-1] if text.strip()[:1] + text.strip()[-1:] in ("()", "[]") else text
         items = [item.strip().strip("'\"") for item in inner.split(",")]
-        return tuple(_parse(key, item, current[0] if current else "") for item in items if item)
-    if isinstance(current, bool):
-        if text.lower() not in ("true", "false"):
-            raise InputError(f"{key} takes true or false, not {text!r}")
-        return text.lower() == "true"
+        return tuple(_parsed(name, item, key._replace(many=False)) for item in items if item)
+    if key.code and plugins.names_code(text):
+        return plugins.named_code(text)
     try:
-        return type(current)(text)
-    except (TypeError, ValueError):
-        wanted = "a whole number" if isinstance(current, int) else "a number"
-        raise InputError(f"{key} takes {wanted}, not {text!r}") from None
+        return {"true": True, "false": False}[text.lower()] if key.kind is bool else _READERS[key.kind](text)
+    except (KeyError, ValueError):
+        raise InputError(f"{name} takes {_WORDS[key.kind]}, not {text!r}") from None
+
+
+_READERS = {int: int, float: float, str: str, object: str}
+_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+def _check(name: str, value: Any, key: Key) -> None:
+    if key.kind is object:
+        return
+    (test, wanted), items = key.rule, value if type(value) is tuple else (value,)
+    plain = [item for item in items if plugins.is_plain(item) or item is None or not key.code]
+    allowed = (int, float) if key.kind is float else (key.kind,)
+    if key.many != (type(value) is tuple) or any(type(item) not in allowed for item in plain):
+        raise InputError(f"{name} must be {'a tuple, each item ' * key.many}{_WORDS[key.kind]}, not {value!r}")
+    if key.kind is not float and len(set(plain)) < len(plain):
+        raise InputError(f"{name} repeats a value: {value}")
+    if not items and key.rule is not ANYTHING:
+        raise InputError(f"{name} must not be empty")
+    if not all((key.kind is not float or math.isfinite(item)) and test(item) for item in plain):
+        raise InputError(f"{name} must be {wanted}, not {value!r}")
+
+
+def _check_combinations(config: ConfigDict, flat: Flat) -> None:
+    data, model = config.data, config.model
+    if flat.get("train.max_shift", 0) >= data.size // 2:
+        raise InputError(f"train.max_shift must be below half of data.size, not {config.train.max_shift}")
+    if flat.get("data.tests") and data.name != "folder":
+        raise InputError(f"data.tests needs data.name=folder, not {data.name}")
+    if model.weights != "none" and (model.module != "" or model.backbone != "resnet50"):
+        raise InputError("model.weights must be none for any network but our resnet50, which has published weights")
+    if model.frozen_blocks and model.weights == "none":
+        raise InputError("model.frozen_blocks must be 0 without model.weights: random layers are not worth freezing")
+    for name, unchanged in ({"train.crop": 1, "train.augment": ""} | {x: JITTER[x].default for x in JITTER}).items():
+        if model.frozen_blocks and flat.get(name, unchanged) != unchanged:
+            raise InputError(f"{name} must be {unchanged!r} with frozen blocks, whose output is computed only once")
+
+
+def _absolute(path: str) -> str:
+    # Links are not followed: optional sets are sought beside the root as it was named.
+    return path if path.startswith("tfds:") else os.path.abspath(Path(path).expanduser())  # noqa: PTH100

@@ -1,11 +1,11 @@
-"""Trains or resumes every seed of a study, analyses them and writes the report.
+"""Trains or resumes every seed of a study, analyses them, writes the report and prints its main results.
 
 Override any config key with --config.KEY=VALUE, as in --config.num_seeds=4.
 """
 
 from latent_ood import cli, cluster, runtime
-from latent_ood.settings import load_config
-from latent_ood.studies.schema import finalize
+from latent_ood.settings import finalize, load_config
+from latent_ood.studies import find_study
 from latent_ood.workdir import Workdir
 
 
@@ -24,10 +24,10 @@ def main() -> None:
     workdir.check(config)
 
     with cluster.joined(args.coordinator, args.num_processes, args.process_id, args.heartbeat, workdir.path) as group:
-        from latent_ood.studies.run import train
+        from latent_ood.experiment.jobs import summary, train
 
-        if report := train(config, workdir, group):
-            print(f"report: {report}")
+        if report := train(study := find_study(config.study), config, workdir, group):
+            print(summary(study, report))
 
 
 if __name__ == "__main__":

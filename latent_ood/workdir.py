@@ -11,18 +11,12 @@ import numpy as np
 from filelock import FileLock, Timeout
 from ml_collections import ConfigDict
 
+from latent_ood import plugins
 from latent_ood.errors import InputError
 from latent_ood.files import replacing, require_ours, write_json
-from latent_ood.settings import flatten, with_values
+from latent_ood.settings import as_stored, training_keys, with_values
 
 FORMAT_VERSION = 2
-
-# Keys that may differ between commands on one workdir. All others shape training.
-_FREE_KEYS = ("num_seeds", "methods", "data.root", "data.unknown", "data.tests", "run.", "optional.", "analysis.")
-
-
-def training_keys(config: ConfigDict) -> dict[str, Any]:
-    return {key: value for key, value in flatten(with_values(config, {})).items() if not key.startswith(_FREE_KEYS)}
 
 
 @dataclass(frozen=True)
@@ -40,8 +34,8 @@ class Workdir:
     def pretrained(self) -> Path:
         return self.path / "pretrained.safetensors"
 
-    def cache(self, seed: int) -> Path:
-        return self.path / "cache" / f"seed_{seed}"
+    def cache(self, seed: int, network: str = "") -> Path:
+        return self.path / "cache" / network / f"seed_{seed}"
 
     def read(self) -> tuple[ConfigDict, dict[str, Any]]:
         """The stored config, and the record of the training data: classes, preprocessing, fingerprint."""
@@ -49,21 +43,26 @@ class Workdir:
         if not file.is_file():
             raise InputError(f"{self.path} is not a workdir: it has no config.json")
         try:
-            stored = json.loads(file.read_bytes())
+            stored = json.loads(file.read_bytes(), object_hook=plugins.absent)
             version = stored.pop("format_version")
             if version in range(1, FORMAT_VERSION + 1):
                 record = stored.pop("training_data")
                 if version == 1 and "rendering" not in record["preprocessing"]:
                     record["preprocessing"]["levels"] = None
-                return with_values(ConfigDict(stored), {}), record
+                return with_values(stored, {}), record
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{file} is damaged, or not this program's: {error!r}") from error
         raise InputError(
             f"{self.path} has format version {version}, and this release reads {FORMAT_VERSION}: upgrade latent_ood"
         )
 
-    def check(self, config: ConfigDict, record: dict[str, Any] | None = None) -> None:
-        """Refuses a folder that belongs to another run, or to something else altogether."""
+    def check(
+        self, config: ConfigDict, record: dict[str, Any] | None = None, code: dict[str, str] | None = None
+    ) -> None:
+        """Refuses a folder that belongs to another run, or to something else altogether.
+
+        `code` has digests of what the user's own code computes, each under the versions that it holds for.
+        """
         require_ours(self.path, "config.json")
         if not (self.path / "config.json").exists():
             return
@@ -80,13 +79,28 @@ class Workdir:
             raise InputError(
                 f"the data or pretrained network differs from what {self.path} was trained on: use another workdir"
             )
+        if code and any(self._code().get(versions, found) != found for versions, found in code.items()):
+            raise InputError(
+                f"your code computes something else than when {self.path} was trained: use another workdir, "
+                "or delete its code.json if the change is harmless"
+            )
 
-    def write(self, config: ConfigDict, record: dict[str, Any], training_digests: np.ndarray) -> None:
-        self.check(config, record)
-        stored = {"format_version": FORMAT_VERSION, **config.to_dict(), "training_data": record}
+    def write(
+        self, config: ConfigDict, record: dict[str, Any], training_digests: np.ndarray, code: dict[str, str]
+    ) -> None:
+        self.check(config, record, code)
+        stored = {"format_version": FORMAT_VERSION, **as_stored(config), "training_data": record}
         write_json(self.path / "config.json", stored)
         with replacing(self.path / "trained_on.npy") as partial:
             np.save(partial, training_digests)
+        if code:
+            write_json(self.path / "code.json", self._code() | code)
+
+    def _code(self) -> dict[str, str]:
+        try:
+            return json.loads((self.path / "code.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
 
     def training_digests(self) -> np.ndarray | None:
         """By which the training images are known again. Format 1 has none until `train` or `evaluate` runs."""

@@ -1,40 +1,34 @@
 """Running a network over any number of images."""
 
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from flax import linen as nn
-from jax import Array
 
 from latent_ood.devices import is_traced, use_jax
 from latent_ood.kernels.rows import zero_padded
+from latent_ood.models.contract import Variables, infer
+
+_apply = jax.jit(infer, static_argnames="network")
 
 
-@partial(jax.jit, static_argnames="network")
-def _apply(network: nn.Module, variables: dict[str, Any], inputs: Array) -> Any:
-    # A GPU's default TF32 would blur the distances between close neighbours.
-    with jax.default_matmul_precision("highest"):
-        return network.apply(variables, inputs)
-
-
-def _batch_size(pixels: int) -> int:
+def batch_size(pixels: int) -> int:
     size = int(np.clip(2**17 // pixels, 8, 64))  # stays in a CPU's cache
     return size if use_jax().default_backend() == "cpu" else 16 * size
 
 
 def round_size(pixels: int) -> int:
     """How many images of that many pixels give every device one batch."""
-    return _batch_size(pixels) * jax.local_device_count()
+    return batch_size(pixels) * jax.local_device_count()
 
 
-def run_batches(network: nn.Module, variables: dict[str, Any], inputs: Any) -> Any:
+def run_batches(network: nn.Module, variables: Variables, inputs: Any) -> Any:
     """Deals batches of one shape to all devices in turn, and joins their outputs. Traced inputs are one batch."""
     use_jax()
     if is_traced(inputs):
         return _apply(network, variables, inputs)
-    size = _batch_size(inputs.shape[1] * inputs.shape[2]) if len(inputs) != 1 else 1
+    size = batch_size(inputs.shape[1] * inputs.shape[2]) if len(inputs) != 1 else 1
     starts = range(0, max(len(inputs), 1), size)
     copies = [jax.device_put(variables, device) for device in jax.local_devices()[: len(starts)]]
     outputs: list[Any] = []

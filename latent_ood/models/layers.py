@@ -1,6 +1,7 @@
 """Layers that the networks share."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -56,3 +57,6 @@ class Conv(nn.Module):
             return y
         gain = scale * lax.rsqrt(variance.value + self.epsilon)
         return (y.astype(jnp.float32) * gain + ((bias - mean.value) * gain + offset)).astype(y.dtype)
+
+
+TorchConv = partial(Conv, epsilon=1e-5, use_bias=False, centered=True)

@@ -3,8 +3,6 @@
 The network can be cut between two blocks: `FrozenStages` computes the part before the cut, and `ResNet50` the rest.
 """
 
-from functools import partial
-
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
@@ -12,12 +10,10 @@ from jax import Array
 
 from latent_ood.models.contract import Outputs
 from latent_ood.models.heads import apply_head, keeps_last_relu
-from latent_ood.models.layers import Conv, spatial_mean
+from latent_ood.models.layers import TorchConv, spatial_mean
 
 _IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 _IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
-
-_Conv = partial(Conv, epsilon=1e-5, use_bias=False, centered=True)
 
 
 class Bottleneck(nn.Module):
@@ -26,10 +22,10 @@ class Bottleneck(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
-        y = nn.relu(_Conv(self.width, 1, name="conv1")(x, train))
-        y = nn.relu(_Conv(self.width, 3, self.stride, name="conv2")(y, train))
-        y = _Conv(4 * self.width, 1, name="conv3")(y, train)
-        return y + (x if x.shape == y.shape else _Conv(4 * self.width, 1, self.stride, name="shortcut")(x, train))
+        y = nn.relu(TorchConv(self.width, 1, name="conv1")(x, train))
+        y = nn.relu(TorchConv(self.width, 3, self.stride, name="conv2")(y, train))
+        y = TorchConv(4 * self.width, 1, name="conv3")(y, train)
+        return y + (x if x.shape == y.shape else TorchConv(4 * self.width, 1, self.stride, name="shortcut")(x, train))
 
 
 def _run_blocks(
@@ -39,7 +35,7 @@ def _run_blocks(
     places = [(stage, block) for stage, depth in enumerate(depths) for block in range(depth)]
     if span.start == 0:
         x = (((x.astype(jnp.float32) + 1) / 2 - _IMAGENET_MEAN) / _IMAGENET_STD).astype(x.dtype)
-        x = nn.max_pool(nn.relu(_Conv(width, 7, 2, name="stem")(x, train)), (3, 3), (2, 2), ((1, 1), (1, 1)))
+        x = nn.max_pool(nn.relu(TorchConv(width, 7, 2, name="stem")(x, train)), (3, 3), (2, 2), ((1, 1), (1, 1)))
     outputs, layers = [], {}
     for stage, block in places[span.start : span.stop]:
         x = Bottleneck(width << stage, 2 if stage and not block else 1, name=f"stage{stage + 1}_{block}")(x, train)

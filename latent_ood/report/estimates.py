@@ -14,7 +14,7 @@ _METHODS = (_DEFAULT, "cot", "atc", "confidence", "agreement")
 _MIXES = {"balanced": "All classes", "fifth": "Class subsets", "half": "Class subsets", "imbalanced": "Imbalanced"}
 
 
-def _outlier_rates(saved: Saved, name: str) -> pd.Series:
+def outlier_rates(saved: Saved, name: str) -> pd.Series:
     rule = list(saved.summary["calibration"])[-1]
     return saved.values("outlier_rate", name, method="knn", k=min(saved.config["analysis"]["k"]), threshold_rule=rule)
 
@@ -24,7 +24,7 @@ def beside_outliers(saved: Saved) -> Table:
     for name in saved.summary["tests"]:
         low, high = (saved.values(f"accuracy_estimate_{end}", name).mean() for end in ("low", "high"))
         rows[saved.title_and_size(name)] = {
-            "outliers": cell(100 * _outlier_rates(saved, name).mean(), ".1f"),
+            "outliers": cell(100 * outlier_rates(saved, name).mean(), ".1f"),
             "true accuracy": cell(100 * saved.values("accuracy", name).mean(), ".1f"),
             "estimate": cell(100 * saved.values("accuracy_estimate", name, method=_DEFAULT).mean(), ".1f"),
             "90% interval": "–" if np.isnan(low) else f"{100 * low:.0f} to {100 * high:.0f}",

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from latent_ood.data import ucmerced as paper
 from latent_ood.data.photos import class_key
 from latent_ood.report import estimates
 from latent_ood.report import open_set_figures as figures
-from latent_ood.report import open_set_paper as paper
-from latent_ood.report.page import Table, cell, counted, frame, write_page
+from latent_ood.report.page import Headline, Table, cell, counted, frame, write_page
 from latent_ood.report.saved import Saved
 
 _TITLES = {"dpn": "dpn (trains on OOD classes)", "best_ensemble": "best, an ensemble of its seeds"}
@@ -59,11 +59,23 @@ def _other_metrics(saved: Saved) -> Table:
         )
         return "{:.1f} ({:.1f} to {:.1f})".format(*parts)
 
+    flagged = f"unknown flagged at α = {saved.results.alpha.max():.2g}"
     rows = {
         _TITLES.get(method, method): {heading: text(metric, method) for metric, heading in headings.items()}
+        | {flagged: f"{100 * saved.values('outlier_rate', 'unknown', method=method).mean():.1f}"}
         for method in saved.summary["methods"]
     }
-    return Table("metrics", "AUPR and FPR95", "In percent, with 95% intervals over test images.", frame(rows))
+    caption = "In percent, with 95% intervals over test images. The last column's threshold is from the known ones."
+    return Table("metrics", "AUPR and FPR95", caption, frame(rows))
+
+
+def headline(saved: Saved) -> Headline:
+    columns = {"AUROC": "auroc", "accuracy": "accuracy"}
+    return {
+        (method, column): saved.values(metric, "test", method=method)
+        for method in saved.detectors
+        for column, metric in columns.items()
+    }
 
 
 def write_report(folder: Path) -> Path:
@@ -111,8 +123,7 @@ def write_report(folder: Path) -> Path:
         ],
         title="Open-set detection" + (f": UC Merced, Setting {setting}" if setting else ""),
         subtitle=(
-            f"{counted(config['num_seeds'], 'seed')} of a {model['backbone']} ({start}), "
-            f"{counted(config['train']['epochs'], 'epoch')}, with {counted(model['views'], 'view')} of each image. "
+            f"{saved.training} ({start}), with {counted(model['views'], 'view')} of each image. "
             "After Saha et al., “Compact feature representation for unsupervised OOD detection”."
         ),
         banner="This run uses the development part of the images only." if data["part"] == "development" else "",

@@ -28,7 +28,10 @@ _LATEX = {
     "α": r"$\alpha$",
     "σ": r"$\sigma$",
     "–": "--",
+    "±": r"$\pm$",
 }
+
+Headline = Mapping[tuple[Any, Any], pd.Series]  # figures by seed, under their row and column in a table
 
 
 class Table(NamedTuple):
@@ -58,6 +61,16 @@ def frame(rows: Mapping[Any, Mapping[Any, str]]) -> pd.DataFrame:
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
     cells = [[row.get(column, "–") for column in columns] for row in rows.values()]
     return pd.DataFrame(cells, pd.Index(list(rows)), pd.Index(columns))
+
+
+def mean_table(figures: Headline) -> pd.DataFrame:
+    """Fractions as percent: the mean over seeds, and their sample deviation if there are several."""
+    rows: dict[Any, dict[Any, str]] = {}
+    for (row, column), seeds in figures.items():
+        if len(seeds):
+            spread = f" ± {100 * seeds.std():.2f}" if len(seeds) > 1 else ""
+            rows.setdefault(row, {})[column] = f"{100 * seeds.mean():.2f}{spread}"
+    return frame(rows)
 
 
 def _latex_text(text: Any) -> str:

@@ -7,13 +7,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from latent_ood import plugins
+from latent_ood.report.page import counted
 from latent_ood.settings import flatten
+
+
+def _shown(value: Any) -> str:
+    return plugins.label_of(value) if isinstance(value, plugins.Absent) else str(value)
 
 
 class Saved:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.summary: dict[str, Any] = json.loads((folder / "analysis.json").read_bytes())
+        self.summary: dict[str, Any] = json.loads((folder / "analysis.json").read_bytes(), object_hook=plugins.absent)
         self.config: dict[str, Any] = self.summary["config"]
         text = dict.fromkeys(("dataset", "method", "threshold_rule"), str)
         self.results = pd.read_csv(folder / "results.csv", dtype=text, keep_default_na=False, na_values=[""])
@@ -34,8 +40,11 @@ class Saved:
 
     def facts(self) -> dict[str, Any]:
         """Settings and versions. Reports get passed on, so local paths stay out."""
-        flat = flatten(self.config)
-        settings = {key: x for key, x in flat.items() if not any(Path(str(item)).is_absolute() for item in np.ravel(x))}
+        settings = {}
+        for key, value in flatten(self.config).items():
+            items = [_shown(item) for item in (value if isinstance(value, tuple) else [value])]
+            if not any(Path(item).is_absolute() for item in items):
+                settings[key] = ", ".join(items)
         return settings | self.summary["environment"] | {"training data SHA-256": self.summary["fingerprint"]}
 
     def title(self, dataset: str) -> str:
@@ -46,7 +55,16 @@ class Saved:
 
     @property
     def detectors(self) -> list[str]:
-        return list(dict.fromkeys(["knn", *self.config["analysis"]["detectors"]]))
+        return self.summary["methods"]
+
+    @property
+    def training(self) -> str:
+        """As in "4 seeds of a ResNet-20, 12 epochs"."""
+        model = self.config["model"]
+        depth = 6 * model["blocks"] + 2 if model["backbone"] == "resnet20" else model["backbone"].removeprefix("resnet")
+        network = _shown(model["module"]) or f"a ResNet-{depth}"
+        epochs = counted(self.config["train"]["epochs"], "epoch")
+        return f"{counted(self.config['num_seeds'], 'seed')} of {network}, {epochs}"
 
     @property
     def labelled_tests(self) -> list[str]:

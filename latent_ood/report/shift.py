@@ -5,7 +5,7 @@ from pathlib import Path
 from latent_ood.report import estimates
 from latent_ood.report import shift_figures as figures
 from latent_ood.report import shift_tables as tables
-from latent_ood.report.page import counted, write_page
+from latent_ood.report.page import Headline, write_page
 from latent_ood.report.saved import Saved
 
 _DATA = {
@@ -34,14 +34,20 @@ _PARTS = (
 _ESTIMATES = (estimates.beside_outliers, estimates.unfamiliarity_chart, estimates.correlations)
 
 
+def headline(saved: Saved) -> Headline:
+    figures = {}
+    for name in ["validation", *saved.summary["tests"]]:
+        figures[saved.title(name), "mean class accuracy"] = saved.values("mean_class_accuracy", name)
+        figures[saved.title(name), "conformal kNN outliers"] = estimates.outlier_rates(saved, name)
+    return figures
+
+
 def write_report(folder: Path) -> Path:
     saved = Saved(folder)
     config, (name, banner) = saved.config, _DATA[saved.config["data"]["name"]]
     subtitle = (
-        f"{counted(config['num_seeds'], 'seed')} of a ResNet-{6 * config['model']['blocks'] + 2}, "
-        f"{counted(config['train']['epochs'], 'epoch')} at σ = {config['train']['noise_sigma']:g}. "
-        "After Rainey et al., “Latent space analysis and generalization to "
-        "out-of-distribution data” (50 seeds of a ResNet-20, 500 epochs at σ = 1.2)."
+        f"{saved.training} at σ = {config['train']['noise_sigma']:g}. After Rainey et al., “Latent space analysis and "
+        "generalization to out-of-distribution data” (50 seeds of a ResNet-20, 500 epochs at σ = 1.2)."
     )
     parts = [part for part in _PARTS if part is not figures.augmentation or config["train"]["noise_sigma"]]
     parts += [*_ESTIMATES * bool((saved.results.metric == "accuracy_estimate").any()), estimates.risk_against_coverage]

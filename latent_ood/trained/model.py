@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 from flax import traverse_util
+from flax.errors import FlaxError
 
+from latent_ood import plugins
 from latent_ood.data.sar import ChipPreprocessing
 from latent_ood.devices import is_jax, is_traced, placed_like
 from latent_ood.embedding import Embedding, Head, PackedModel, combine
@@ -21,13 +23,18 @@ from latent_ood.io.batches import Batch, Piece, as_batch, read_piece
 from latent_ood.io.images import PhotoPreprocessing, described, image_digests, turned
 from latent_ood.kernels.arrays import Array, namespace
 from latent_ood.kernels.sharding import over_devices
+from latent_ood.models.contract import Outputs, Variables
 from latent_ood.models.inference import round_size, run_batches
+from latent_ood.models.own import OwnNetwork
 from latent_ood.models.pretrained import Pretrained
+from latent_ood.models.resnet18 import ResNet18
 from latent_ood.models.resnet20 import ResNet20
 from latent_ood.models.resnet50 import ResNet50
 
 PathLike = str | os.PathLike[str]
 Preprocessing = ChipPreprocessing | PhotoPreprocessing
+
+BACKBONES = {"resnet18": ResNet18, "resnet20": ResNet20, "resnet50": ResNet50}
 
 
 class View(NamedTuple):
@@ -46,6 +53,10 @@ def frozen_view(pretrained: Pretrained | None, frozen_blocks: int, images: Array
     return View(images if at_cut is None else at_cut, layers)
 
 
+def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
+    return found.shape == expected.shape and bool(np.abs(found - expected).max() <= 1e-3 * np.abs(expected).max())
+
+
 def stored_preprocessing(stored: dict[str, Any]) -> Preprocessing:
     return ChipPreprocessing(**stored) if "rendering" in stored else PhotoPreprocessing(**stored)
 
@@ -53,7 +64,7 @@ def stored_preprocessing(stored: dict[str, Any]) -> Preprocessing:
 @dataclass(frozen=True, eq=False)
 class TrainedModel:
     network: nn.Module = field(repr=False)
-    variables: dict[str, Any] = field(repr=False)
+    variables: Variables = field(repr=False)
     classes: tuple[str, ...] = field(repr=False)  # in the order of the logits
     preprocessing: Preprocessing
     views: int = 1  # how many of an image's turns and flips are averaged
@@ -62,11 +73,23 @@ class TrainedModel:
     trained_on: np.ndarray | None = field(default=None, repr=False)  # digests of its training images, if known
     legacy_reading: bool = False  # an early detector's files are read as its reference was: see `read_picture`
 
-    @property
+    @cached_property
     def head(self) -> Head | None:
-        """The last layer, if it is linear."""
-        layer = self.variables["params"].get("head")
-        return Head(layer["kernel"], layer["bias"]) if self.network.head == "linear" else None
+        """The last layer, if it is linear. In a user's module, it is whichever makes the logits of the features."""
+        params = self.variables["params"]
+        if self.network.head != "linear":
+            return None
+        if not isinstance(self.network, OwnNetwork):
+            return Head(params["head"]["kernel"], params["head"]["bias"])
+        if any(map(is_traced, jax.tree.leaves(params))):
+            return None
+        (features, logits, _), leaves = self._probed, traverse_util.flatten_dict(jax.device_get(params))
+        for path, weights in leaves.items():
+            if np.shape(weights) == (features.shape[1], logits.shape[1]):
+                head = Head(weights, leaves.get((*path[:-1], "bias"), np.zeros(logits.shape[1], np.float32)))
+                if _agree(head(features), logits):
+                    return head
+        return None
 
     def embed(self, images: Any, views: int | None = None, *, value_range: Sequence[float] | None = None) -> Embedding:
         """Features, logits and named layers, a row an image; for files, also ids and class folders as labels.
@@ -113,16 +136,22 @@ class TrainedModel:
 
     def finish(self, views: Iterable[View]) -> Embedding:
         """Runs the trained part on each view, and averages."""
+        return self.averaged([(x.frozen_layers, run_batches(self.network, self.variables, x.inputs)) for x in views])
+
+    def averaged(self, views: Iterable[tuple[dict[str, Array], Outputs]]) -> Embedding:
+        """Of each view's frozen layers, and the trained part's outputs."""
         parts = []
-        for view in views:
-            features, logits, layers = run_batches(self.network, self.variables, view.inputs)
-            frozen = {f"frozen_{name}": x for name, x in layers.items()} if self.published else view.frozen_layers
+        for frozen, (features, logits, layers) in views:
+            frozen = {f"frozen_{name}": x for name, x in layers.items()} if self.published else frozen
             parts.append(Embedding(features, logits, frozen | layers, head=self.head, classes=self.classes))
         return combine(parts, lambda arrays: namespace(*arrays).stack(arrays).mean(0))
 
     @cached_property
     def packed(self) -> PackedModel:
         settings = {each.name: getattr(self.network, each.name) for each in fields(self.network)}
+        arrays = {} if self.trained_on is None else {"trained_on": self.trained_on}
+        if isinstance(self.network, OwnNetwork):
+            settings["held"], arrays["probed"] = plugins.described(self.network.held.code), self._probed.features
         description = {
             "backbone": type(self.network).__name__,
             "network": {key: value for key, value in settings.items() if key not in ("parent", "name")},
@@ -133,15 +162,19 @@ class TrainedModel:
             "published": self.published,
         }
         tree = {"variables": self.variables, "pretrained": self.pretrained.variables if self.pretrained else {}}
-        seen = {} if self.trained_on is None else {"trained_on": self.trained_on}
-        return PackedModel(description, traverse_util.flatten_dict(tree, sep="/") | seen)
+        return PackedModel(description, traverse_util.flatten_dict(tree, sep="/") | arrays)
 
     @classmethod
-    def unpacked(cls, packed: PackedModel) -> "TrainedModel":
+    def unpacked(cls, packed: PackedModel, module: Any = None) -> "TrainedModel":
+        """`module` is the user's own, if the model was made from one."""
         stored, tree = packed.description, traverse_util.unflatten_dict(packed.arrays, sep="/")
         settings: dict[str, Any] = {key: tuple(x) if isinstance(x, list) else x for key, x in stored["network"].items()}
-        return cls(
-            {"ResNet20": ResNet20, "ResNet50": ResNet50}[stored["backbone"]](**settings),
+        if held := settings.pop("held", None):
+            network = OwnNetwork.of(plugins.restored(plugins.absent(dict(held)), module), **settings)
+        else:
+            network = BACKBONES[stored["backbone"].lower()](**settings)
+        model = cls(
+            network,
             tree["variables"],
             tuple(stored["classes"]),
             stored_preprocessing(stored["preprocessing"]),
@@ -151,6 +184,29 @@ class TrainedModel:
             tree.get("trained_on"),
             stored.get("legacy_reading", True),
         )
+        return model.checked(tree.get("probed"))
+
+    def checked(self, probed: np.ndarray | None = None) -> "TrainedModel":
+        """Refuses a user's module that does not fit the variables, or no longer gives the features that it gave."""
+        if not isinstance(self.network, OwnNetwork):
+            return self
+        name = plugins.name_of(self.network.held.code)
+        try:
+            features = self._probed.features
+        except FlaxError as error:
+            raise InputError(f"{name} does not fit the stored weights: {error}") from error
+        if probed is not None and not _agree(features, probed):
+            raise InputError(f"{name} has changed since this model was saved, and gives other features")
+        return self
+
+    @cached_property
+    def _probed(self) -> Outputs:
+        """For one fixed image of noise."""
+        shape = 1, self.preprocessing.size, self.preprocessing.size, self.preprocessing.channels
+        with jax.core.eval_context():  # or an outer `jit` would trace it
+            return run_batches(
+                self.network, self.variables, np.random.RandomState(0).uniform(-1, 1, shape).astype("f4")
+            )
 
     def with_views(self, views: int | None) -> "TrainedModel":
         model = self if views is None else replace(self, views=views)

@@ -1,5 +1,7 @@
 """Random changes to one image. The trainer vmaps them over a batch."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -66,6 +68,12 @@ def crop_and_flip(key: Array, image: Float[Array, "h w c"], share: float) -> Flo
     vertical, horizontal = jax.random.bernoulli(flip_key, shape=(2,))
     image = jnp.where(vertical, image[::-1], image)
     return jnp.where(horizontal, image[:, ::-1], image)
+
+
+def in_turn(ours: Callable[..., Array], own: Callable[..., Array], key: Array, image: Array) -> Array:
+    """The config's changes, and then the user's."""
+    first_key, second_key = jax.random.split(key)
+    return own(second_key, ours(first_key, image))
 
 
 def random_view(key: Array, views: Float[Array, "views h w c"]) -> Float[Array, "h w c"]:

@@ -6,21 +6,22 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from latent_ood.errors import Stopped
+from latent_ood.models.contract import Variables
 from latent_ood.training import checkpoints, stopping
+from latent_ood.training.grid import waves
 from latent_ood.training.scalars import ScalarLog
-from latent_ood.training.seeds import History, SeedTrainer, waves
+from latent_ood.training.seeds import History, SeedTrainer
 from latent_ood.training.step import Examples, Recipe, State, initial_state
 
 
 def train_seeds(
     recipe: Recipe,
-    examples: Examples,
+    examples: Examples | Callable[[], Examples],
     seeds: Sequence[int],
     checkpoint_folder: Callable[[int], Path],
     log_folder: Callable[[int], Path],
@@ -29,7 +30,7 @@ def train_seeds(
     stream: str = "auto",
     title: str = "training",
     whole_epochs: bool | None = None,
-) -> dict[int, dict[str, Any]]:
+) -> dict[int, Variables]:
     """Brings each seed to `recipe.epochs`, from its last good checkpoint if it has one. Returns their variables."""
     done, stored, trained = {}, {}, {}
     for seed in seeds:
@@ -42,6 +43,7 @@ def train_seeds(
     if not unfinished:
         return trained
     trainers: dict[int, SeedTrainer] = {}
+    examples = examples() if callable(examples) else examples
     count = len(examples.labels)
     progress = tqdm(
         desc=title,

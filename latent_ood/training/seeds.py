@@ -1,7 +1,6 @@
-"""The seed axis: `pmap` over devices, and `vmap` over the seeds that share one."""
+"""Training epochs for several seeds at once."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from latent_ood.training.grid import SeedGrid
 from latent_ood.training.step import (
     Examples,
     Recipe,
@@ -26,16 +26,8 @@ History = list[dict[str, Array]]  # the metrics of each call in an epoch, still 
 _MOST_COPIED_BYTES = 2**30  # to each device that states no limit, as a CPU
 
 
-def waves(seeds: Sequence[int], seeds_per_device: int) -> list[list[int]]:
-    """Splits seeds into the groups that train at the same time."""
-    size = jax.local_device_count() * seeds_per_device
-    return [list(seeds[start : start + size]) for start in range(0, len(seeds), size)]
-
-
-class SeedTrainer:
+class SeedTrainer(SeedGrid):
     """Compiled functions that train `count` seeds side by side. Nothing passes between seeds.
-
-    A stacked state has the leading axes [devices, seeds on each].
 
     With `whole_epochs`, an epoch is one call, and it consumes the state that it is given. That is the default except on
     the CPU, where convolutions' gradients are many times slower inside a scan. Streamed examples need a call a step.
@@ -44,40 +36,26 @@ class SeedTrainer:
     def __init__(
         self, recipe: Recipe, examples: Examples, count: int, stream: str = "auto", *, whole_epochs: bool | None = None
     ) -> None:
-        per_device = math.ceil(count / jax.local_device_count())
-        self._devices = jax.local_devices()[: math.ceil(count / per_device)]
-        self._grid = (len(self._devices), per_device)
-        self._count = count
-
+        super().__init__(count)
         total = len(examples.labels)
         self._sizes = recipe.batch_sizes(total)
-        room = (self._devices[0].memory_stats() or {}).get("bytes_limit", 2 * _MOST_COPIED_BYTES) / 2
+        room = (self.devices[0].memory_stats() or {}).get("bytes_limit", 2 * _MOST_COPIED_BYTES) / 2
         fits = sum(part.nbytes for part in jax.tree.leaves(examples)) <= room
         self._streams = stream == "always" or (stream == "auto" and not fits)
         if whole_epochs is None:
-            whole_epochs = self._devices[0].platform != "cpu"
+            whole_epochs = self.devices[0].platform != "cpu"
         self.whole_epochs = whole_epochs and not self._streams
 
         def rows(size: int, state: State, order: Array, ahead: Array) -> Any:
             return batch_rows(recipe, size, examples.outlier_count, state.seed, state.step + ahead, order)
 
         # Each compiles at its first call, so those of the other ways to train cost nothing.
-        self._epoch = self._map(lambda state, shared: train_whole_epoch(recipe, state, *shared), donate=(0,))
-        self._order = self._map(lambda seed, epoch: epoch_order(seed, epoch, total))
-        self._steps = {size: self._map(partial(train_next_batch, recipe, size)) for size in set(self._sizes)}
-        self._rows = {size: self._map(partial(rows, size)) for size in set(self._sizes)}
-        self._streamed_step = self._map(lambda state, batch, _: train_step(recipe, total, state, batch))
-        self._examples = examples if self._streams else self._copy_to_each(examples)
-
-    def stack(self, states: Sequence[State]) -> State:
-        # Spare places repeat the last seed, and are dropped by `unstack`.
-        filled = [*states, *[states[-1]] * (math.prod(self._grid) - len(states))]
-        return self._place(jax.tree.map(lambda *xs: np.stack(xs).reshape(*self._grid, *xs[0].shape), *filled))
-
-    def unstack(self, stacked: Any) -> list[Any]:
-        flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), jax.device_get(stacked))
-        # Copies: a view of a CPU device's buffer would keep that from being donated.
-        return [jax.tree.map(lambda x, i=i: np.array(x[i]), flat) for i in range(self._count)]
+        self._epoch = self.map(lambda state, shared: train_whole_epoch(recipe, state, *shared), donate=(0,))
+        self._order = self.map(lambda seed, epoch: epoch_order(seed, epoch, total))
+        self._steps = {size: self.map(partial(train_next_batch, recipe, size)) for size in set(self._sizes)}
+        self._rows = {size: self.map(partial(rows, size)) for size in set(self._sizes)}
+        self._streamed_step = self.map(lambda state, batch, _: train_step(recipe, total, state, batch))
+        self._examples = examples if self._streams else self.place(self.to_each(examples))
 
     def train_epoch(self, state: State, epoch: int) -> tuple[State, list[dict[str, float]]]:
         """Returns the new state, and each seed's mean loss and accuracy."""
@@ -93,13 +71,16 @@ class SeedTrainer:
         """
         if self.whole_epochs:
             before_call(sum(self._sizes))
-            state, metrics = self._epoch(state, (self._each(epoch), self._examples))
+            state, metrics = self._epoch(state, (self.to_each(np.int32(epoch)), self._examples))
             return state, [metrics]
-        order = self._order(state.seed, self._each(epoch))
+        order = self._order(state.seed, self.to_each(np.int32(epoch)))
         history = []
         if self._streams:  # the whole epoch's rows now, so that the host gathers a batch while the last one trains
             position = State(state.seed, state.step, {}, None)
-            rows = [self._rows[size](position, order, self._each(ahead)) for ahead, size in enumerate(self._sizes)]
+            rows = [
+                self._rows[size](position, order, self.to_each(np.int32(ahead)))
+                for ahead, size in enumerate(self._sizes)
+            ]
         for ahead, size in enumerate(self._sizes):
             before_call(size)
             if self._streams:
@@ -119,24 +100,3 @@ class SeedTrainer:
             return np.average(np.dstack(calls), axis=2, weights=self._sizes)  # over [devices, seeds on each, steps]
 
         return [jax.tree.map(float, own) for own in self.unstack(jax.tree.map(mean, *jax.device_get(history)))]
-
-    def _each(self, number: int) -> np.ndarray:
-        return np.full(len(self._devices), number, np.int32)
-
-    def _copy_to_each(self, tree: Any) -> Any:
-        return self._place(jax.tree.map(lambda x: np.broadcast_to(x, (len(self._devices), *x.shape)), tree))
-
-    def _place(self, tree: Any) -> Any:
-        return jax.pmap(lambda tree: tree, devices=self._devices)(tree)
-
-    def _map(self, function: Callable[..., Any], donate: Sequence[int] = ()) -> Callable[..., Any]:
-        """Maps a one-seed function over the grid. Its last argument is shared by a device's seeds."""
-
-        def on_device(*args: Any) -> Any:
-            *per_seed, shared = args
-            if self._grid[1] > 1:
-                return jax.vmap(lambda *own: function(*own, shared))(*per_seed)
-            # Even a vmap of one would turn every convolution into a slower, grouped one.
-            return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], per_seed), shared))
-
-        return jax.pmap(on_device, devices=self._devices, donate_argnums=donate)

@@ -1,4 +1,4 @@
-"""Training one seed, as pure functions. `seeds.py` adds the seed axis."""
+"""Training one seed, as pure functions. `grid.py` adds the seed axis."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ from flax import traverse_util
 from jax import Array, lax
 
 from latent_ood.errors import InputError
-from latent_ood.models.contract import Outputs, forward, initial_variables
+from latent_ood.models.contract import Outputs, Variables, initial_variables
 from latent_ood.models.layers import BATCH_MOMENTS
 from latent_ood.training.losses import OUTLIER, cross_entropy
 
@@ -38,7 +38,7 @@ class Examples(NamedTuple):
 class State(NamedTuple):
     seed: Array
     step: Array
-    variables: dict[str, Any]
+    variables: Variables
     optimizer: Any
 
 
@@ -99,10 +99,12 @@ def epoch_order(seed: Array, epoch: Array, count: int) -> Array:
 
 
 def batch_loss(
-    recipe: Recipe, params: Any, variables: dict[str, Any], batch: Examples, progress: Array, key: Array | None = None
-) -> tuple[Array, tuple[Array, dict[str, Any]]]:
+    recipe: Recipe, params: Any, variables: Variables, batch: Examples, progress: Array, key: Array | None = None
+) -> tuple[Array, tuple[Array, Variables]]:
     """The loss, with the logits and the network's other collections."""
-    outputs, collections = forward(recipe.model, {**variables, "params": params}, batch.inputs, key, train=True)
+    outputs, collections = recipe.model.apply(
+        {**variables, "params": params}, batch.inputs, train=True, rngs=key, mutable=nn.DenyList("params")
+    )
     losses = recipe.loss(outputs, batch.labels, progress)
     if jnp.shape(losses) not in ((), batch.labels.shape):
         raise InputError(
@@ -149,7 +151,7 @@ def train_step(recipe: Recipe, count: int, state: State, batch: Examples) -> tup
     return State(state.seed, step, variables, optimizer), {"loss": loss, "accuracy": accuracy}
 
 
-def _with_running_statistics(collections: dict[str, Any], momentum: float, step: Array) -> dict[str, Any]:
+def _with_running_statistics(collections: Variables, momentum: float, step: Array) -> Variables:
     """A debiased moving average, for our own layers: with a plain one, a short run is scored on the initial values."""
     rate = (1 - momentum) / (1 - momentum ** step.astype(jnp.float32))
     running = traverse_util.flatten_dict(collections.get("batch_stats", {}))

@@ -1,207 +1,135 @@
-"""The open-set study, as `studies/run.py` drives it."""
+"""The open-set study's methods, and their figures with intervals."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from ml_collections import ConfigDict
-from tqdm import tqdm
+from scipy import stats
 
-from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
-from latent_ood.files import write_arrays, write_json
-from latent_ood.io.weights import load_pretrained
-from latent_ood.models.pretrained import Pretrained
-from latent_ood.report.open_set import write_report
-from latent_ood.studies import estimates
-from latent_ood.studies.embeddings import (
-    Images,
-    diverged,
-    embed_sets,
-    fitted_scores,
-    for_scoring,
-    rehearse,
-    require_any,
-)
-from latent_ood.studies.open_set import analysis
-from latent_ood.studies.open_set.methods import LOSSES, methods_of, networks
-from latent_ood.studies.open_set.sets import FrozenViews, OpenSetData, load_data
-from latent_ood.studies.results import Row, provenance, write_results
-from latent_ood.trained.loading import OPEN_SET_HEADS, build_network, load_seed, require_trained
-from latent_ood.training.augment import crop_and_flip, random_view
-from latent_ood.training.checkpoints import newest
-from latent_ood.training.loop import train_seeds
-from latent_ood.training.optimizers import build_optimizer
-from latent_ood.training.step import Examples, Recipe, balanced_weights
-from latent_ood.workdir import Workdir
+from latent_ood.experiment.results import Row
+from latent_ood.experiment.scoring import listed_methods
+from latent_ood.experiment.study import Findings, Method, Outcome, StudyData
+from latent_ood.io.images import resize
+from latent_ood.kernels.rows import unit_rows
+from latent_ood.kernels.subspace import class_directions
+from latent_ood.metrics import METRICS, bootstrap, figures, interval, mean_class_accuracy
+from latent_ood.report.open_set import headline as headline
+from latent_ood.report.open_set import write_report as write_report
+from latent_ood.studies.open_set.sets import load_data as load_data
+from latent_ood.trained.loading import OPEN_SET_HEADS
 
-Outcomes = dict[str, dict[int, analysis.Outcome]]  # by method and seed
+DATA_KEYS = ("data.",)
 
-_LOGITS_ALONE = ("msp", "max_logit", "energy", "gen")  # these learn nothing from the training images
+Pairs = Mapping[Any, tuple[np.ndarray, np.ndarray]]  # by seed, the scores of the known and the unknown test images
+
+_NAMED = {
+    "subspace": "subspace@subspace",
+    "softmax": "msp@softmax",
+    "enn": "msp@enn",
+    "dpn": "msp@dpn",
+    "best": "layered_knn@subspace",
+}
+_SHOWN = 8  # wrongly scored images of each kind
 
 
-@dataclass(frozen=True)
-class Prepared:
-    data: OpenSetData
-    frozen: FrozenViews
-    suite: estimates.Suite  # of every other known test image; the rest are the estimates' source
-
-    @cached_property
-    def record(self) -> dict[str, Any]:
-        return self.data.record()
-
-    @property
-    def training_images(self) -> np.ndarray:
-        return self.data.pixels("train")
-
-
-def prepare(config: ConfigDict, workdir: Workdir) -> Prepared:
-    if "dpn" in networks(config) and not config.data.outliers:
-        raise InputError("dpn trains on the classes of data.outliers: name some, or leave dpn out of methods")
-    data = load_data(config)
-    if config.model.weights != "none":
-        # The workdir's own copy needs no network, and cannot change under the seeds that are already trained.
-        stored = workdir.pretrained.exists()
-        pretrained = Pretrained.open(workdir.pretrained) if stored else load_pretrained(config.model.weights)
-        if config.model.frozen_blocks >= sum(pretrained.depths):
-            raise InputError(f"model.frozen_blocks must leave one of the {sum(pretrained.depths)} blocks to train")
-        data = replace(data, pretrained=pretrained)
-    data = _as_trained(data, config, workdir)
-    _rehearse_methods(config, data)
-    shifts = config.analysis.shifts, config.analysis.shift_size
-    suite = estimates.Suite(data.pixels("test")[::2], data.labels("test")[::2], *shifts)
-    return Prepared(data, FrozenViews(config, data, workdir.path / "cache" / "frozen"), suite)
+def methods(config: ConfigDict, data: StudyData) -> list[Method]:
+    """Each is one of the study's own, any detector as `DETECTOR[:OPTION=VALUE][@NETWORK]`, or the user's object."""
+    alpha, found = max(config.analysis.alpha, 1 / len(data.calibration)), list[Method]()  # which so few can keep
+    for each in config.methods:
+        detector, _, network = _NAMED.get(each, each).partition("@") if isinstance(each, str) else (each, "", "")
+        if network not in ("", *OPEN_SET_HEADS):
+            raise InputError(f"methods: {each} names no network; choose from {', '.join(OPEN_SET_HEADS)}")
+        if network == "dpn" and not config.data.outliers:
+            raise InputError("dpn trains on the classes of data.outliers: name some, or leave dpn out of methods")
+        for method in listed_methods([detector], alpha, network or "softmax"):
+            name = each if each in tuple(_NAMED) else f"{method.name}@{network}".removesuffix("@")
+            found.append(method._replace(name=name, options=method.options | (_best(config) if name == "best" else {})))
+    return found
 
 
-def _as_trained(data: OpenSetData, config: ConfigDict, workdir: Workdir) -> OpenSetData:
-    """A workdir that was trained without the images in its classes' subfolders keeps its split."""
-    with suppress(InputError):  # no workdir yet, or other data, which its own check names
-        if (record := workdir.read()[1]) != data.record():
-            earlier = replace(load_data(config, by_parent=True), pretrained=data.pretrained)
-            return earlier if earlier.record() == record else data
-    return data
+def _best(config: ConfigDict) -> dict[str, Any]:
+    analysis = config.analysis
+    if len(analysis.weights) != len(analysis.layers):
+        raise InputError(f"analysis.weights needs one value for each of analysis.layers, {analysis.layers}")
+    layers = dict(zip(analysis.layers, analysis.weights, strict=True))
+    if config.model.weights == "none":  # nothing is frozen, so the stage before the last stands in
+        stand_in = {"frozen_stage3": "stage2" if config.model.backbone == "resnet20" else "stage3"}
+        layers = {stand_in.get(layer, layer): weight for layer, weight in layers.items()}
+    return {"layers": layers, "k": analysis.k}
 
 
-def _rehearse_methods(config: ConfigDict, data: OpenSetData) -> None:
-    def outputs_of(network: Any, inputs: Any) -> Any:
-        return jax.eval_shape(network.init_with_output, jax.random.key(0), inputs)[0]
-
-    inputs, frozen = data.images.images[:1], {}
-    if data.pretrained is not None:
-        at_cut, frozen = outputs_of(data.pretrained.frozen_stages(config.model.frozen_blocks), inputs)
-        inputs = inputs if at_cut is None else at_cut
-    outputs = outputs_of(build_network(config, len(data.classes), "softmax", data.pretrained), inputs)
-    outputs = outputs._replace(layers=frozen | outputs.layers)
-    for name, method in methods_of(config).items():
-        rehearse(name, outputs, len(data.rows["train"]), OPEN_SET_HEADS[method.network], method[1:])
+def seed_rows(config: ConfigDict, data: StudyData, outcome: Outcome) -> Iterator[Row]:
+    accuracy = mean_class_accuracy(outcome.predictions["test"], np.asarray(data.calibration.labels))
+    for method, threshold, scores in outcome.scored:
+        yield Row("mean_class_accuracy", accuracy, outcome.seed, "test", method.name)
+        rate, alpha = (scores["unknown"] > threshold).mean(), method.options["alpha"]
+        yield Row("outlier_rate", rate, outcome.seed, "unknown", method.name, None, alpha, "conformal")
 
 
-def train(config: ConfigDict, prepared: Prepared, workdir: Workdir, seeds: Sequence[int]) -> None:
-    data, frozen, options = prepared.data, prepared.frozen, config.train.to_dict()
-    if data.pretrained is not None and not workdir.pretrained.exists():
-        data.pretrained.save(workdir.pretrained)
-    crop, dtype, labels = options.pop("crop"), options.pop("dtype"), data.labels("train")
-    rate = {key: options.pop(key) for key in ("learning_rate", "schedule")}
-    for name in networks(config):
-        if all(newest(workdir.checkpoints(seed, name))[0] == config.train.epochs for seed in seeds):
+def conclude(config: ConfigDict, data: StudyData, outcomes: list[Outcome], rows: list[Row]) -> Findings:
+    labels, resamples = np.asarray(data.calibration.labels), config.analysis.resamples
+    found, arrays, pairs = list[Row](), {"labels": labels}, dict[str, Pairs]()
+    for name in (method.name for method in methods(config, data)):
+        own = [(outcome, x.scores) for outcome in outcomes for x in outcome.scored if x.method.name == name]
+        if not own:
             continue
-        recipe = Recipe(
-            model=build_network(config, len(data.classes), name, data.pretrained, dtype),
-            augment=random_view if config.model.frozen_blocks else partial(crop_and_flip, share=crop),
-            loss=LOSSES[name],
-            pretrained=data.pretrained.backbone(OPEN_SET_HEADS[name]) if data.pretrained else None,
-            optimizer=partial(build_optimizer, **rate),
-            **options,
-        )
-        outliers = frozen.inputs("outliers") if name == "dpn" else None
-        train_seeds(
-            recipe,
-            Examples(frozen.inputs("train"), labels, balanced_weights(labels), outliers),
-            seeds,
-            partial(workdir.checkpoints, network=name),
-            partial(workdir.logs, network=name),
-            **{key: value for key, value in config.run.items() if key != "cache"},
-            title=f"training {name}",
-        )
+        pairs[name] = {outcome.seed: (scores["test"], scores["unknown"]) for outcome, scores in own}
+        known, unknown = map(np.stack, zip(*pairs[name].values(), strict=True))
+        arrays |= {f"{name}/known": known, f"{name}/unknown": unknown}
+        found += _accuracy_rows(name, {outcome.seed: outcome.predictions["test"] == labels for outcome, _ in own})
+        found += _detection_rows(name, pairs[name], resamples)
+        if name == "best" and len(own) > 1:
+            found += _detection_rows("best_ensemble", {None: (known.mean(0), unknown.mean(0))}, resamples)
+    first, shown = outcomes[0], "best" if "best" in pairs else next(iter(pairs))
+    summary = {"methods": list(pairs), "mapped": f"seed {first.seed} of the {first.network} network", "shown": shown}
+    return Findings(found, summary, {"scores": arrays | _latent_map(data, first) | _worst_images(data, pairs[shown])})
 
 
-def fill_cache(config: ConfigDict, prepared: Prepared, workdir: Workdir, seeds: Sequence[int]) -> None:
-    """What is cached here belongs to no seed."""
+def _accuracy_rows(method: str, correct: Mapping[int, np.ndarray]) -> Iterator[Row]:
+    by_image = np.mean(list(correct.values()), 0)
+    # Wilson's interval, since a bootstrap of nearly all correct answers shrinks to nothing.
+    wilson = stats.binomtest(round(by_image.sum()), len(by_image)).proportion_ci(method="wilson")
+    return _summary("accuracy", method, {seed: own.mean() for seed, own in correct.items()}, wilson)
 
 
-def require_finished(config: ConfigDict, workdir: Workdir) -> None:
-    for name in networks(config):
-        for seed in range(config.num_seeds):
-            require_trained(workdir, config, seed, name)
+def _detection_rows(method: str, pairs: Pairs, resamples: int) -> Iterator[Row]:
+    by_seed = {seed: figures(*pair) for seed, pair in pairs.items()}
+    intervals = interval(bootstrap(list(pairs.values()), resamples).mean(1)).T
+    for metric, over_images in zip(METRICS, intervals, strict=True):
+        yield from _summary(metric, method, {seed: own[metric] for seed, own in by_seed.items()}, over_images)
 
 
-def analyse(config: ConfigDict, prepared: Prepared, workdir: Workdir, out: Path) -> Path:
-    data, notes, labels = prepared.data, list[str](), prepared.data.labels("test")
-    outcomes, mapped, arrays = _score(config, prepared, workdir, notes)
-    notes += estimates.too_few_note(len(labels[1::2])) if prepared.suite.images else []
-    shown = "best" if "best" in outcomes else next(iter(outcomes))
-    for name, seeds in outcomes.items():
-        arrays |= {
-            f"{name}/{part}": np.stack([getattr(x, part) for x in seeds.values()]) for part in ("known", "unknown")
-        }
-    summary = {
-        "methods": list(outcomes),
-        "sizes": {part: len(rows) for part, rows in data.rows.items()},
-        "lossy": data.lossy,
-        "mapped": mapped,
-        "shown": shown,
-        "notes": notes,
+def _summary(metric: str, method: str, by_seed: Mapping[Any, float], over_images: Any) -> Iterator[Row]:
+    """Two kinds of doubt: other test images for these seeds, and other seeds on these images."""
+    yield from (Row(metric, value, seed, "test", method) for seed, value in by_seed.items())
+    values = np.array(list(by_seed.values()))
+    summary = {"mean": values.mean(), "images_low": over_images[0], "images_high": over_images[1]}
+    if len(values) > 1:
+        margin = stats.t.ppf(0.975, len(values) - 1) * values.std(ddof=1) / np.sqrt(len(values))
+        summary["seeds_low"], summary["seeds_high"] = np.clip(values.mean() + np.array([-margin, margin]), 0, 1)
+    yield from (Row(f"{metric}_{name}", value, None, "test", method) for name, value in summary.items())
+
+
+def _latent_map(data: StudyData, outcome: Outcome) -> dict[str, np.ndarray]:
+    """Classes sit around a circle, and each pulls an image by its squared cosine with the class's direction."""
+    features = {name: np.asarray(each.features) for name, each in outcome.embeddings.items()}
+    directions = class_directions(features["train"], np.asarray(data.train.labels))
+    angles = 2 * np.pi * np.arange(len(directions)) / len(directions)
+    anchors = np.stack([np.sin(angles), np.cos(angles)], 1)
+    return {"map/anchors": anchors} | {
+        f"map/{part}": np.square(unit_rows(features[part]) @ directions.T) @ anchors for part in ("test", "unknown")
     }
-    rows = [row for each in outcomes.items() for row in analysis.method_rows(*each, labels, config.analysis.resamples)]
-    rows += _under_shifts(prepared, workdir, methods_of(config)[shown].network, list(outcomes[shown]))
-    write_json(out / "analysis.json", provenance(config, prepared.record) | summary)
-    write_arrays(out / "scores.npz", arrays | analysis.worst_images(data, outcomes[shown]) | {"labels": labels})
-    write_results(out / "results.csv", rows)
-    return write_report(out)
 
 
-def _score(
-    config: ConfigDict, prepared: Prepared, workdir: Workdir, notes: list[str]
-) -> tuple[Outcomes, str, dict[str, np.ndarray]]:
-    """Also names the first network, and maps its latent space."""
-    methods, data, mapped, latent_map = methods_of(config), prepared.data, "", {}
-    outcomes: Outcomes = {name: {} for name in methods}
-    runs = [(network, seed) for network in networks(config) for seed in range(config.num_seeds)]
-    for network, seed in tqdm(runs, "analysing", unit="network"):
-        users = {name: method for name, method in methods.items() if method.network == network}
-        fits = not mapped or any(method.detector not in _LOGITS_ALONE for method in users.values())
-        model = load_seed(workdir, seed, network, data.pretrained)
-        parts = {part: model.finish(prepared.frozen.views(part)) for part in ("test", "unknown", "train")[: 2 + fits]}
-        if diverged(parts.values(), f"Seed {seed} of the {network} network", notes):
-            continue
-        parts["train"] = replace(parts["train"], labels=data.labels("train")) if fits else parts["test"][:0]
-        placed = [for_scoring(parts[part]) for part in ("train", "test", "unknown")]
-        for name, method in users.items():
-            known, unknown = fitted_scores(method.detector, method.options, *placed)
-            outcomes[name][seed] = analysis.Outcome(known, unknown, parts["test"].logits.argmax(1))
-        if not mapped:
-            mapped, latent_map = f"seed {seed} of the {network} network", analysis.latent_map(parts)
-    require_any(mapped)
-    return {name: seeds for name, seeds in outcomes.items() if seeds}, mapped, latent_map
-
-
-def _under_shifts(prepared: Prepared, workdir: Workdir, network: str, seeds: list[int]) -> list[Row]:
-    if not prepared.suite.images:
-        return []
-    data, embeddings = prepared.data, dict[int, dict[str, Embedding]]()
-    sets = prepared.suite.images | {"source": Images.of(data.pixels("test")[1::2])}
-    for seed in tqdm(seeds, "shifts", unit="seed"):
-        embeddings[seed] = embed_sets(load_seed(workdir, seed, network, data.pretrained), sets, workdir.cache(seed))
-    logits = {seed: {name: each.logits for name, each in own.items()} for seed, own in embeddings.items()}
-    source = "source", data.labels("test")[1::2]
-    rows = [
-        row
-        for seed, own in embeddings.items()
-        for row in prepared.suite.rows(seed, own, *source, estimates.companions(seed, logits))
-    ]
-    return rows + estimates.estimate_correlations(rows)
+def _worst_images(data: StudyData, pairs: Pairs) -> dict[str, np.ndarray]:
+    """Thumbnails of the known images that score highest and the unknown ones that score lowest, by mean rank."""
+    ranks = np.mean([stats.rankdata(np.concatenate(pair)) for pair in pairs.values()], 0)
+    known, unknown = np.split(ranks, [len(data.calibration)])
+    arrays = {}
+    for part, order in (("test", np.argsort(-known)), ("unknown", np.argsort(unknown))):
+        chosen = data.sets[part][order[:_SHOWN]]
+        thumbnails = np.stack([127.5 * (resize(image, 128) + 1) for image in chosen.images])
+        arrays |= {f"worst/{part}": thumbnails.round().astype(np.uint8), f"worst/{part}_ids": chosen.ids}
+    return arrays

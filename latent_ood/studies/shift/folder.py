@@ -8,11 +8,12 @@ from ml_collections import ConfigDict
 from latent_ood.data.labelled import LabelledImages
 from latent_ood.data.photos import class_key, held_out
 from latent_ood.errors import InputError
+from latent_ood.experiment.study import ImageSet
 from latent_ood.files import spreadsheet_text
 from latent_ood.io.decoding import read_image
 from latent_ood.io.images import PhotoPreprocessing, find_levels, image_digests, read_all
 from latent_ood.io.listing import Listing, list_images
-from latent_ood.studies.shift.sets import ImageSet, ShiftData
+from latent_ood.studies.shift.sets import ShiftData
 
 
 def load_folder(config: ConfigDict) -> ShiftData:
@@ -80,10 +81,9 @@ def load_folder(config: ConfigDict) -> ShiftData:
         train=as_set("train", "Training", train),
         reference=as_set("reference", "Training (reference)", train),
         validation=validation,
-        calibration={"conformal": as_set("calibration", "Validation and held out", others)},
+        calibration=as_set("calibration", "Validation and held out", others),
         tests=tests,
         source=validation,
         to_shift=test,
-        twins=None,
         notes=notes,
     )

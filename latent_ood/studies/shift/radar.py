@@ -13,8 +13,9 @@ from latent_ood.data.labelled import LabelledImages, balanced_copies, stratified
 from latent_ood.data.sar import match_clutter, rayleigh_noise, vehicle_labels
 from latent_ood.data.synthetic import synthetic_chips
 from latent_ood.errors import InputError
+from latent_ood.experiment.study import ImageSet
 from latent_ood.studies.shift import sources
-from latent_ood.studies.shift.sets import ImageSet, ShiftData
+from latent_ood.studies.shift.sets import ShiftData
 from latent_ood.training.augment import clipped_noise
 
 # Of MSTAR's 17° chips: training, validation, calibration, and the fresh check.
@@ -135,9 +136,10 @@ def _paired(
         preprocessing=sample.preprocessing(config.data.format, config.data.size),
         train=make.clean("train", f"{titles[0]} 14° to 16°", train),
         reference=make.balanced_noisy("reference", f"{titles[0]} 14° to 16°, noisy (reference)", train),
-        validation=make.clean("validation", f"{titles[1]} 17° (validation)", target.between(16.5, 17.5)),
-        calibration={"conformal": test_noisy, "conformal_clean": clean},
+        calibration=test_noisy,
+        clean_calibration=clean,
         tests=tests,
+        validation=make.clean("validation", f"{titles[1]} 17° (validation)", target.between(16.5, 17.5)),
         source=clean,
         to_shift=tests[2],
         twins=target.between(13.5, 16.5).images if paired else None,
@@ -186,13 +188,10 @@ def _mstar(config: ConfigDict) -> ShiftData:
         train=make.clean("train", "MSTAR 17° training", train),
         reference=make.balanced_noisy("reference", "MSTAR 17° training, noisy (reference)", train),
         validation=make.clean("validation", "MSTAR 17° validation", validation),
-        calibration={
-            "conformal": make.noisy("calibration", "MSTAR 17° calibration, noisy", copies(calibration)),
-            "conformal_clean": clean,
-        },
+        calibration=make.noisy("calibration", "MSTAR 17° calibration, noisy", copies(calibration)),
+        clean_calibration=clean,
         tests=[*tests, *make.foreign(notes)],
         source=clean,
         to_shift=tests[3],
-        twins=None,
         notes=notes,
     )

@@ -1,48 +1,31 @@
-"""The image sets of a shift study, and the part that each plays."""
+"""The image sets that a shift study adds to those of any study."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from latent_ood.studies.results import training_record
-from latent_ood.trained.model import Preprocessing
+from latent_ood.experiment.study import ImageSet, StudyData
 
 
-@dataclass(frozen=True)
-class ImageSet:
-    name: str  # `dataset` in results.csv
-    title: str
-    images: np.ndarray
-    labels: np.ndarray | None  # None where no class is shared with training
-    ids: np.ndarray
-    noisy: bool = False
+@dataclass(frozen=True, kw_only=True)
+class ShiftData(StudyData):
+    """Its `source` is clean, and is also the in-distribution side of the AUROCs."""
 
-
-@dataclass(frozen=True)
-class ShiftData:
-    classes: tuple[str, ...]
-    preprocessing: Preprocessing
-    train: ImageSet
-    reference: ImageSet
     validation: ImageSet
-    calibration: dict[str, ImageSet]  # by threshold rule
-    tests: list[ImageSet]
-    source: ImageSet  # clean, labelled and held out: the in-distribution side of AUROCs and accuracy estimates
-    to_shift: ImageSet  # what the suite of shifts is applied to
-    twins: np.ndarray | None  # each training chip as the other domain shows it
-    notes: list[str]
+    clean_calibration: ImageSet | None = None  # the calibration chips without their noise
+    twins: np.ndarray | None = None  # each training chip as the other domain shows it
 
     @property
-    def analysed(self) -> list[ImageSet]:
-        everything = [self.reference, *self.tests, self.validation, *self.calibration.values(), self.source]
-        return list({each.name: each for each in everything}.values())
+    def calibrations(self) -> dict[str, ImageSet]:
+        """By threshold rule."""
+        clean = {} if self.clean_calibration is None else {"conformal_clean": self.clean_calibration}
+        return {"conformal": self.calibration, **clean}
 
     @property
-    def training_images(self) -> np.ndarray:
-        return self.train.images
+    def sets(self) -> dict[str, ImageSet]:
+        return super().sets | {each.name: each for each in (self.validation, *self.calibrations.values())}
 
-    @cached_property
-    def record(self) -> dict[str, Any]:
-        return training_record(self.classes, self.preprocessing, self.train.images, np.asarray(self.train.labels))
+    @property
+    def estimated(self) -> Sequence[ImageSet]:
+        return self.tests

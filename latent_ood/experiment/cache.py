@@ -10,6 +10,8 @@ import numpy as np
 
 from latent_ood.files import write_arrays
 
+Arrays = dict[str, np.ndarray]
+
 
 def digest(*arrays: np.ndarray) -> str:
     hasher = hashlib.sha256()
@@ -18,13 +20,20 @@ def digest(*arrays: np.ndarray) -> str:
     return hasher.hexdigest()
 
 
-def cached(path: Path, key: str, compute: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+def load(path: Path, key: str) -> Arrays | None:
     """An entry counts only under the `key` that it was stored with: a digest of all that made it."""
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as stored:
         if stored["key"] == key:
             return {name: stored[name] for name in stored if name != "key"}
-    arrays = compute()
+    return None
+
+
+def store(path: Path, key: str, arrays: Arrays) -> Arrays:
     # A workdir that is read-only or full can still be analysed into another folder.
     with suppress(OSError):
-        write_arrays(path, {"key": key, **arrays})
+        write_arrays(path, {**arrays, "key": key})
     return arrays
+
+
+def cached(path: Path, key: str, compute: Callable[[], Arrays]) -> Arrays:
+    return load(path, key) or store(path, key, compute())

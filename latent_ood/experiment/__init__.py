@@ -1,0 +1,1 @@
+"""The one runner of every study: train, embed, score, rows."""

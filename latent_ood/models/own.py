@@ -1,0 +1,86 @@
+"""A user's own linen module, held to the contract of ours."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import Array
+
+from latent_ood.embedding import Embedding
+from latent_ood.errors import InputError
+from latent_ood.models.contract import Outputs
+from latent_ood.models.heads import apply_head
+from latent_ood.plugins import name_of
+
+
+@dataclass(frozen=True, eq=False)
+class _Held:
+    """Hashed by identity, as `jit` needs: a module with a list among its fields has no hash."""
+
+    module: nn.Module
+    code: Any  # as the user gave it
+
+
+class _StudyHead(nn.Module):
+    head: str
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, features: Array) -> Array:
+        return apply_head(self.head, self.num_classes, features)
+
+
+class OwnNetwork(nn.Module):
+    """Its variables are the module's own. Any `head` but "linear" takes the place of the module's logits."""
+
+    held: _Held
+    num_classes: int
+    head: str
+
+    @classmethod
+    def of(cls, code: Any, num_classes: int, head: str, dtype: str = "float32") -> "OwnNetwork":
+        """`code` is a module, or a class or function that makes one from `num_classes`."""
+        module = code
+        if not isinstance(code, nn.Module) and callable(code):
+            parameters = inspect.signature(code).parameters
+            required = [name for name, each in parameters.items() if each.default is each.empty]
+            counts = ["num_classes"] if "num_classes" in parameters else required[:1]
+            module = code(**dict.fromkeys(counts, num_classes))
+        if not isinstance(module, nn.Module):
+            raise InputError(f"model.module must be a flax.linen module, or make one, and is {type(module).__name__}")
+        if dtype != "float32" and not hasattr(module, "dtype"):
+            raise InputError(f"train.dtype={dtype} needs a field `dtype` in {name_of(code)}")
+        return cls(_Held(module if dtype == "float32" else module.clone(dtype=dtype), code), num_classes, head)
+
+    @nn.compact
+    def __call__(self, images: Array, train: bool = False) -> Outputs:
+        module = self.held.module.clone(parent=self, name="own", _deep_clone=True)
+        nn.share_scope(self, module)
+        outputs = self._checked(module(images.astype(jnp.float32), **self._mode(train)), len(images))
+        if self.head == "linear":
+            return outputs
+        return outputs._replace(logits=_StudyHead(self.head, self.num_classes, name="study")(outputs.features))
+
+    def _mode(self, train: bool) -> dict[str, bool]:
+        """Under whichever of Flax's usual names the module takes it."""
+        names = {"train": train, "training": train, "is_training": train, "deterministic": not train}
+        return {name: names[name] for name in inspect.signature(self.held.module.__call__).parameters if name in names}
+
+    def _checked(self, found: Any, count: int) -> Outputs:
+        parts = (found.features, found.logits, found.layers) if isinstance(found, Embedding) else found
+        outputs = Outputs(*(*parts, {})[:3]) if isinstance(parts, tuple) and len(parts) in (2, 3) else None
+        if (
+            outputs is None
+            or not isinstance(outputs.layers, dict)
+            or outputs.layers.keys() & {"features", "logits"}
+            or any(jnp.ndim(x) != 2 or len(x) != count for x in (*outputs[:2], *outputs.layers.values()))
+            or outputs.logits.shape[1] != self.num_classes
+        ):
+            raise InputError(
+                f"{name_of(self.held.code)} must return (features, logits) or (features, logits, {{name: layer}}), "
+                f"with a row an image and {self.num_classes} logits; for {count} it gave {jax.tree.map(jnp.shape, parts)}"
+            )
+        return jax.tree.map(lambda x: x.astype(jnp.float32), outputs)

@@ -1,0 +1,1 @@
+"""Every detector against named near and far OOD sets, as in OpenOOD's protocols."""

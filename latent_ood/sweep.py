@@ -1,0 +1,42 @@
+"""Runs a study at every combination of some keys' values, and writes one table and plot of them all.
+
+    python -m latent_ood.sweep --config=demo --workdir=runs/sweep --over train.epochs=6,12 --over model.width=4,8
+
+Override any other config key with --config.KEY=VALUE. The same command resumes, and more values train only what is new.
+"""
+
+import argparse
+import re
+
+from latent_ood import cli, runtime
+from latent_ood.settings import load_config
+from latent_ood.studies import find_study
+
+
+def key_and_values(text: str) -> tuple[str, list[str]]:
+    key, _, values = text.partition("=")
+    items = [item.strip() for item in re.findall(r"\s*\([^)]*\)|[^,]+", values)]
+    if not items or len(set(items)) < len(items):
+        raise argparse.ArgumentTypeError(f"give KEY=A,B with different values, and tuples in brackets, not {text!r}")
+    return key.removeprefix("config."), items
+
+
+def main() -> None:
+    parser = cli.Parser("sweep", __doc__)
+    parser.add_config()
+    parser.add_argument("--workdir", required=True, type=cli.folder, help="gets a workdir for each combination")
+    parser.add_argument("--over", required=True, type=key_and_values, action="append", metavar="KEY=A,B")
+    args, overrides = parser.parse_with_overrides()
+    if len(grid := dict(args.over)) < len(args.over) or grid.keys() & overrides.keys():
+        parser.error("give each key once, either with --over or as --config.KEY")
+    runtime.configure()
+    config = load_config(args.config)
+
+    from latent_ood.experiment.sweep import sweep
+
+    table, report = sweep(find_study(config.study), config, overrides, grid, args.workdir)
+    print(f"In percent, as the mean ± sd over seeds:\n{table.to_string()}\n\nreport: {report}")
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,68 @@
+"""The seed axis: `pmap` over devices, and `vmap` over the seeds that share one. Training and analysis both use it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+
+Tree = TypeVar("Tree")
+
+
+def waves(seeds: Sequence[int], seeds_per_device: int) -> list[list[int]]:
+    """Splits seeds into the groups that run at the same time."""
+    size = jax.local_device_count() * seeds_per_device
+    return [list(seeds[start : start + size]) for start in range(0, len(seeds), size)]
+
+
+class SeedGrid:
+    """Places for `count` seeds side by side. A stacked tree has the leading axes [devices, seeds on each]."""
+
+    def __init__(self, count: int) -> None:
+        self.count, self.per_device = count, math.ceil(count / jax.local_device_count())
+        self.devices = jax.local_devices()[: math.ceil(count / self.per_device)]
+
+    def stack(self, trees: Sequence[Tree]) -> Tree:
+        shape = len(self.devices), self.per_device
+        # Spare places repeat the last seed, and are dropped on the way back.
+        filled = [*trees, *[trees[-1]] * (math.prod(shape) - len(trees))]
+        return self.place(jax.tree.map(lambda *xs: np.stack(xs).reshape(*shape, *xs[0].shape), *filled))
+
+    def unstack(self, stacked: Tree) -> list[Tree]:
+        """Each seed's part, on the host."""
+        flat = jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:2]), *x.shape[2:]), jax.device_get(stacked))
+        # Copies: a view of a CPU device's buffer would keep that from being donated.
+        return [jax.tree.map(lambda x, i=i: np.array(x[i]), flat) for i in range(self.count)]
+
+    def apart(self, stacked: Tree) -> list[Tree]:
+        """Each seed's part, left on its device."""
+
+        def part(array: Array, seed: int) -> Array:
+            [shard] = (each for each in array.addressable_shards if each.device == self.device_of(seed))
+            return shard.data[0, seed % self.per_device]
+
+        return [jax.tree.map(lambda x, i=i: part(x, i), stacked) for i in range(self.count)]
+
+    def device_of(self, place: int) -> Any:
+        return self.devices[place // self.per_device]
+
+    def to_each(self, tree: Tree) -> Tree:
+        """What a device's seeds share."""
+        return jax.tree.map(lambda x: np.broadcast_to(x, (len(self.devices), *np.shape(x))), tree)
+
+    def place(self, tree: Tree) -> Tree:
+        return jax.pmap(lambda tree: tree, devices=self.devices)(tree)
+
+    def map(self, function: Callable[..., Any], donate: Sequence[int] = ()) -> Callable[..., Any]:
+        """Maps a one-seed function over the grid. Its last argument is shared by a device's seeds."""
+
+        def on_device(*args: Any) -> Any:
+            *per_seed, shared = args
+            if self.per_device > 1:
+                return jax.vmap(lambda *own: function(*own, shared))(*per_seed)
+            # Even a vmap of one would turn every convolution into a slower, grouped one.
+            return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], per_seed), shared))
+
+        return jax.pmap(on_device, devices=self.devices, donate_argnums=donate)
