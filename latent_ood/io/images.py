@@ -51,23 +51,34 @@ def find_levels(files: Sequence[Any]) -> tuple[float, float] | None:
     return min(0.0, low), 1.0 if 0 <= low <= high <= 1 else high
 
 
-def resize(image: Array, size: int) -> Array:
-    """Antialiased bilinear resizing to a square, a channel at a time so that no depth is lost."""
-    if image.ndim == 3:
-        return namespace(image).stack([resize(image[..., channel], size) for channel in range(image.shape[-1])], -1)
-    plane = image / np.float32(np.iinfo(image.dtype).max) if has_white(image.dtype) else image.astype(np.float32)
-    if is_jax(plane):  # the same filter
-        return use_jax().image.resize(plane, (size, size), "bilinear")
-    return np.asarray(Image.fromarray(plane).resize((size, size), Image.Resampling.BILINEAR))
+def resize(image: Array, size: int, center_crop: bool = False) -> Array:
+    """Antialiased bilinear resizing to a square: of the whole image, or with `center_crop` of its shorter side."""
+    # The longer side and the crop's corner are rounded as torchvision rounds them.
+    height, width = (size * side // min(image.shape[:2]) if center_crop else size for side in image.shape[:2])
+    top, left = round((height - size) / 2), round((width - size) / 2)
+    return _resampled(image, height, width)[top : top + size, left : left + size]
+
+
+def _resampled(image: Array, height: int, width: int) -> Array:
+    """With white as 1. It goes a channel at a time, so that no depth is lost."""
+    if image.ndim == 3 and image.shape[:2] != (height, width):
+        return namespace(image).stack([_resampled(image[..., at], height, width) for at in range(image.shape[2])], -1)
+    unit = image / np.float32(np.iinfo(image.dtype).max) if has_white(image.dtype) else image.astype(np.float32)
+    if unit.shape[:2] == (height, width):
+        return unit
+    if is_jax(unit):  # the same filter
+        return use_jax().image.resize(unit, (height, width), "bilinear")
+    return np.asarray(Image.fromarray(unit).resize((width, height), Image.Resampling.BILINEAR))
 
 
 class PhotoPreprocessing(NamedTuple):
-    """How a photograph becomes a network's input: the whole of it, resized to a square, as RGB in [-1, 1]."""
+    """How a photograph becomes a network's input: resized to a square, as RGB in [-1, 1]."""
 
     size: int
     channels: int = 3
     levels: Sequence[float] | None = None  # black and white, for pixels whose type does not say
     levels_given: bool = False  # the user's own levels overrule the type
+    center_crop: bool = False  # keeps the proportions and the central square, rather than the whole picture
 
     def __call__(self, pixels: Array, source: Any) -> Array:
         if not has_white(pixels.dtype):
@@ -80,7 +91,8 @@ class PhotoPreprocessing(NamedTuple):
         elif self.levels and self.levels_given and (pixels.itemsize == 2 or _are_eight_bit(*self.levels)):
             pixels = _levelled(pixels if is_jax(pixels) else mask_no_data(pixels), *self.levels)
         xp = namespace(pixels)
-        return xp.broadcast_to(xp.atleast_3d(2 * resize(xp.asarray(pixels), self.size) - 1), (self.size, self.size, 3))
+        square = resize(xp.asarray(pixels), self.size, self.center_crop)
+        return xp.broadcast_to(xp.atleast_3d(2 * square - 1), (self.size, self.size, 3))
 
 
 def _are_eight_bit(black: float, white: float) -> bool:
@@ -97,7 +109,8 @@ def _levelled(pixels: Array, black: float, white: float) -> Array:
 
 def described(preprocessing: Any) -> dict[str, Any]:
     """As it is stored. A workdir compares this with its own record, so a newer key appears only where it is set."""
-    return {key: value for key, value in preprocessing._asdict().items() if key != "levels_given" or value}
+    newer = ("levels_given", "center_crop")
+    return {key: value for key, value in preprocessing._asdict().items() if value or key not in newer}
 
 
 def stack_images(images: Iterable[np.ndarray]) -> np.ndarray:

@@ -1,63 +1,50 @@
-"""Finding images in a folder, a zip or a prepared TFDS dataset, without reading them."""
+"""Finding images in a folder, an archive, an image list or a prepared TFDS dataset, without reading them."""
 
-import io
 import os
 import re
-import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
-from pathlib import Path, PurePosixPath
-from typing import IO, Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from latent_ood.errors import InputError
 from latent_ood.files import as_path
+from latent_ood.io.archives import File, archive_members, is_archive
 from latent_ood.io.decoding import image_suffixes
+from latent_ood.io.image_lists import image_root, is_image_list, read_image_list
 from latent_ood.io.tfds import labelled_records
 
-MOST_MEMBER_BYTES = 2**31  # of one image in a zip, unpacked
 _CLUTTER = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
 
 
 class Listing(NamedTuple):
-    """Images in order of their paths."""
+    """Images in order of their paths, or in that of their list or dataset."""
 
     ids: list[str]  # paths below the source
-    files: Sequence[Any]  # each has `name` and `open`
+    files: Sequence[File]
     labels: list[str] | None  # the class folders, if every image is in one
     skipped: int  # files that are not images, and links that lead to none
 
 
-class _Member(NamedTuple):
-    archive: zipfile.ZipFile
-    info: zipfile.ZipInfo
+class Contents(NamedTuple):
+    """What a folder or an archive holds, without hidden files and the clutter that operating systems add."""
 
-    @property
-    def name(self) -> str:
-        return PurePosixPath(_member_path(self.info)).name
-
-    def open(self, mode: str) -> IO[bytes]:
-        with self.archive.open(self.info) as member:
-            return io.BytesIO(member.read(self.info.file_size))
-
-    def __str__(self) -> str:
-        return f"{self.archive.filename}/{_member_path(self.info)}"
+    path: Path
+    names: dict[str, bool]  # sorted paths below it, and whether each leads to a file
+    file: Callable[[str], File]
 
 
-class _Paths(Sequence[Path]):
+class _Files(Sequence[File]):
     """Made when asked for, as a path takes far more memory than its name."""
 
-    def __init__(self, folder: Path, names: list[str]) -> None:
-        self._folder, self._names = folder, names
+    def __init__(self, file: Callable[[str], File], names: list[str]) -> None:
+        self._file, self._names = file, names
 
     def __len__(self) -> int:
         return len(self._names)
 
     def __getitem__(self, at: Any) -> Any:
-        return (
-            [self._folder / name for name in self._names[at]]
-            if isinstance(at, slice)
-            else self._folder / self._names[at]
-        )
+        return list(map(self._file, self._names[at])) if isinstance(at, slice) else self._file(self._names[at])
 
 
 def _is_visible(name: str) -> bool:
@@ -102,42 +89,61 @@ def image_files(folder: Path) -> list[Path]:
     return [path for path in visible_files(folder) if _is_image(path.name)]
 
 
-def _member_path(info: zipfile.ZipInfo) -> str:
-    return info.filename.replace("\\", "/").removeprefix("./")
+def path_and_part(source: str | os.PathLike[str]) -> tuple[Path, str]:
+    """Splits `PATH[:PART]`, unless all of it is a path. A folder's own subfolder becomes the path."""
+    name, _, part = os.fspath(source).rpartition(":")
+    if os.path.lexists(whole := as_path(source)) or not (name and (path := as_path(name)).exists()):
+        return whole, ""
+    return (path / part, "") if (path / part).is_dir() else (path, part)
 
 
-def _members(path: Path) -> dict[str, _Member]:
-    try:
-        archive = zipfile.ZipFile(path)
-    except zipfile.BadZipFile as error:
-        raise InputError(f"{path} is not a folder, an image or a whole zip file: {error}") from error
-    members = {}
-    for info in sorted(archive.infolist(), key=lambda info: _member_path(info).split("/")):
-        name = _member_path(info)
-        if not name.endswith("/") and all(map(_is_visible, name.split("/"))):
-            if _is_image(name) and info.file_size > MOST_MEMBER_BYTES:
-                raise InputError(f"{name} in {path} unpacks to more than the limit of {MOST_MEMBER_BYTES} bytes")
-            members[name] = _Member(archive, info)
-    return members
+def holds_files(path: Path) -> bool:
+    return path.is_dir() or (path.is_file() and not _is_image(path.name) and is_archive(path))
+
+
+def contents_of(path: Path) -> Contents:
+    if path.is_dir():
+        return Contents(path, dict(_names_below(path)), path.joinpath)
+    members = archive_members(path)
+    return Contents(
+        path, {name: True for name in members if all(map(_is_visible, name.split("/")))}, members.__getitem__
+    )
 
 
 def list_images(source: str | os.PathLike[str]) -> Listing:
-    source = os.fspath(source)
-    if source.startswith("tfds:"):
-        records = labelled_records(source.removeprefix("tfds:"))
-        labels = [label for label, _ in records]
-        return Listing(
-            [file.name for _, file in records], [file for _, file in records], labels if all(labels) else None, 0
-        )
-    path = existing_path(source)
-    if path.is_file() and (_is_image(path.name) or not (zipfile.is_zipfile(path) or path.suffix.lower() == ".zip")):
+    """`source` is a folder or an archive with an optional `:PART`, an image list, one image, or `tfds:NAME[:SPLIT]`."""
+    if os.fspath(source).startswith("tfds:"):
+        labels, files = labelled_records(os.fspath(source).removeprefix("tfds:"))
+        return Listing([file.name for file in files], files, labels if all(labels) else None, 0)
+    path, part = path_and_part(source)
+    if holds_files(path):
+        return list_contents(contents_of(path), part)
+    if not is_image_list(path := existing_path(source)):
         return Listing([path.name], [path], None, 0)
-    members = None if path.is_dir() else _members(path)
-    names = dict(_names_below(path)) if members is None else dict.fromkeys(members, True)
-    if not (ids := [name for name, is_file in names.items() if is_file and _is_image(name)]):
-        raise InputError(f"{source} holds no images")
-    files = _Paths(path, ids) if members is None else [members[name] for name in ids]
-    return Listing(ids, files, _class_folders(ids), len(names) - len(ids))
+    ids, classes = read_image_list(path)
+    if (root := image_root(path, ids[0])) is None:
+        raise InputError(f"{path} lists {ids[0]}, which is in no images_classic, images_largescale or parent folder")
+    return Listing(ids, _Files(root.joinpath, ids), classes, 0)
+
+
+def list_contents(contents: Contents, part: str) -> Listing:
+    """With a `part`, it lists that folder as if it were the source."""
+    prefix = _folder_named(part.strip("/"), contents) if part else ""
+    names = [name for name in contents.names if name.startswith(prefix)]
+    if not (images := [name for name in names if contents.names[name] and _is_image(name)]):
+        raise InputError(f"{contents.path / prefix} holds no images")
+    ids = [name.removeprefix(prefix) for name in images]
+    return Listing(ids, _Files(contents.file, images), _class_folders(ids), len(names) - len(ids))
+
+
+def _folder_named(part: str, contents: Contents) -> str:
+    """The one nearest the top, since an archive often wraps its splits in a folder."""
+    starts = {name[:at] for name in contents.names if (at := f"/{name}".find(f"/{part}/")) >= 0}
+    depth = min((start.count("/") for start in starts), default=0)
+    if len(found := sorted(f"{start}{part}/" for start in starts if start.count("/") == depth)) != 1:
+        fault = f"has both {found[0]} and {found[1]}; name one" if found else f"has no folder {part!r}"
+        raise InputError(f"{contents.path} {fault}")
+    return found[0]
 
 
 def _class_folders(ids: list[str]) -> list[str] | None:

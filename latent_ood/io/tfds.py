@@ -1,46 +1,30 @@
 """Reading a dataset that TensorFlow Datasets has already prepared. It needs neither TensorFlow nor a network."""
 
-import io
 import os
 import threading
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import IO, Any, NamedTuple
 
 from latent_ood.errors import InputError
-
-_reading = threading.Lock()
-
-
-class Record(NamedTuple):
-    """An encoded image that can be opened like a file. It is read only then."""
-
-    name: str
-    split: Any
-    place: int
-
-    def open(self, mode: str) -> IO[bytes]:
-        with _reading:
-            return io.BytesIO(self.split[self.place]["image"])
-
-    def __str__(self) -> str:
-        return self.name
+from latent_ood.io.archives import Member
 
 
-def labelled_records(source: str) -> list[tuple[str, Record]]:
+def is_prepared(source: str) -> bool:
+    """Whether TFDS is installed and has the dataset of `NAME[:SPLIT]`. It imports nothing."""
+    return bool(_prepared_versions(source.partition(":")[0]) and find_spec("tensorflow_datasets"))
+
+
+def labelled_records(source: str) -> tuple[list[str], list[Member]]:
     """Class names, or "", and images of `NAME[:SPLIT]`, from the newest prepared version under `$TFDS_DATA_DIR`."""
     name, _, wanted = source.partition(":")
     try:
         import tensorflow_datasets as tfds
     except ImportError as error:
         raise InputError(f"tfds:{name} needs this project's `tfds` extra: pip install '.[tfds]'") from error
-    root = Path(os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")).expanduser() / name
-    versions = [
-        file.parent for file in root.glob("*.*.*/dataset_info.json") if any(file.parent.glob("*.array_record*"))
-    ]
-    if not versions:
-        raise InputError(
-            f"{root} has no prepared array_record data; run `tfds build {name} --file_format=array_record`"
-        )
+    if not (versions := _prepared_versions(name)):
+        command = f"tfds build {name} --file_format=array_record"
+        raise InputError(f"{_folder(name)} has no prepared array_record data; run `{command}`")
     builder = tfds.builder_from_directory(max(versions, key=lambda folder: tfds.core.Version(folder.name)))
     features = builder.info.features
     if "image" not in features:
@@ -48,10 +32,24 @@ def labelled_records(source: str) -> list[tuple[str, Record]]:
     splits = builder.as_data_source(decoders={"image": tfds.decode.SkipDecoding()})
     if wanted and wanted not in splits:
         raise InputError(f"tfds:{name} has no split {wanted!r}; it has {', '.join(splits)}")
+    labels, files, one_at_a_time = [], [], threading.Lock()
 
-    def record(split: str, place: int, example: dict[str, Any]) -> tuple[str, Record]:
-        file_name = example.get("filename", f"{split}_{place:07d}.png".encode())
-        label = features["label"].int2str(int(example["label"])) if example.get("label", -1) >= 0 else ""
-        return label, Record(file_name.decode(), splits[split], place)
+    def read(split: str, place: int) -> bytes:
+        with one_at_a_time:
+            return splits[split][place]["image"]
 
-    return [record(split, *each) for split in ([wanted] if wanted else splits) for each in enumerate(splits[split])]
+    for split in [wanted] if wanted else splits:
+        for place, example in enumerate(splits[split]):
+            file_name = example.get("filename", f"{split}_{place:07d}.png".encode()).decode()
+            files.append(Member(file_name, file_name, partial(read, split, place)))
+            labels.append(features["label"].int2str(int(example["label"])) if example.get("label", -1) >= 0 else "")
+    return labels, files
+
+
+def _folder(name: str) -> Path:
+    return Path(os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")).expanduser() / name
+
+
+def _prepared_versions(name: str) -> list[Path]:
+    versions = (file.parent for file in _folder(name).glob("*.*.*/dataset_info.json"))
+    return [folder for folder in versions if any(folder.glob("*.array_record*"))]
