@@ -9,6 +9,7 @@ import zlib
 from dataclasses import replace
 
 import imagecodecs
+import jax
 import numpy as np
 import pytest
 import tifffile
@@ -20,7 +21,7 @@ import latent_ood as lo
 from latent_ood.data.sar import ChipPreprocessing
 from latent_ood.io.batches import as_batch, read_piece
 from latent_ood.io.decoding import read_image
-from latent_ood.io.images import PhotoPreprocessing, find_levels
+from latent_ood.io.images import PhotoPreprocessing, described, find_levels
 from latent_ood.io.listing import list_images
 from latent_ood.trained.model import TrainedModel
 
@@ -131,7 +132,41 @@ def test_the_limits_on_pixels_and_unpacking_hold_before_any_decoding(tmp_path):
         archive.writestr("a.png", raw)
         archive.filelist[0].file_size = 2**32
     with pytest.raises(ValueError, match="unpacks to more than"):
-        list_images(tmp_path / "c.zip")
+        read_image(list_images(tmp_path / "c.zip").files[0], 3)
+
+
+@no_warnings
+@pytest.mark.parametrize(("mode", "name"), [("RGB", "a.png"), ("L", "a.jpg"), ("P", "a.tif"), ("CMYK", "a.tif")])
+def test_images_up_to_the_limit_are_read_quietly_and_with_no_filter(tmp_path, monkeypatch, mode, name):
+    (exif := Image.Exif())[274] = 6
+    Image.fromarray(RGB[:5]).convert(mode).save(path := tmp_path / name, exif=exif)
+    with path.open("rb") as file:
+        expected = np.asarray(ImageOps.exif_transpose(Image.open(file)).convert("L" if mode == "L" else "RGB"))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 20)  # Pillow warns above this, and refuses above twice this
+    np.testing.assert_array_equal(read_image(path, 3), expected)
+    with pytest.raises(Image.DecompressionBombWarning):
+        Image.open(path)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 19)
+    with pytest.raises(lo.InputError, match="limit of 38 pixels"):
+        read_image(path, 3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "resized", "corner"),
+    [((20, 24), (8, 9), (0, 0)), ((23, 16), (11, 8), (2, 0)), ((4, 7), (8, 14), (0, 3)), ((8, 13), (8, 13), (0, 2))],
+)
+def test_the_center_crop_is_torchvisions(shape, resized, corner):
+    pixels = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
+    whole = np.asarray(Image.fromarray(pixels).resize(resized[::-1], Image.Resampling.BILINEAR))
+    expected = whole[corner[0] :, corner[1] :][:8, :8] / 127.5 - 1
+    prepare = PhotoPreprocessing(8, center_crop=True)
+    np.testing.assert_allclose(prepare(pixels, ""), expected, atol=1.01 / 127.5)  # Pillow rounds after each axis
+    np.testing.assert_allclose(jax.jit(lambda x: prepare(x, ""))(pixels), prepare(pixels, ""), atol=1e-5)
+
+
+def test_the_center_crop_is_stored_only_where_it_is_set():
+    assert described(PhotoPreprocessing(8)) == {"size": 8, "channels": 3, "levels": None}
+    assert PhotoPreprocessing(**described(PhotoPreprocessing(8, center_crop=True))).center_crop
 
 
 BANDS = np.random.default_rng(2).integers(256, size=(20, 24, 6), dtype=np.uint8)

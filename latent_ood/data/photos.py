@@ -6,12 +6,12 @@ import zlib
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
 
 from latent_ood.data.labelled import LabelledImages
 from latent_ood.errors import InputError
+from latent_ood.io.archives import File
 from latent_ood.io.decoding import read_image
 from latent_ood.io.images import PhotoPreprocessing, read_all
 from latent_ood.io.listing import list_images
@@ -22,7 +22,7 @@ def class_key(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.casefold())
 
 
-def files_by_class(source: str, by_parent: bool = False) -> dict[str, list[tuple[str, Any]]]:
+def files_by_class(source: str, by_parent: bool = False) -> dict[str, list[tuple[str, File]]]:
     """Each class's files, with their paths below its folder less the suffix. Every source orders them by file name.
 
     The classes are those of `list_images`, or with `by_parent` the folders that directly hold the images.
@@ -36,13 +36,13 @@ def files_by_class(source: str, by_parent: bool = False) -> dict[str, list[tuple
         folders = path.parent.parts
         below = folders[folders.index(label) + 1 :] if label in folders and not by_parent else ()
         rows.append((path.stem, "/".join([*below, path.stem]), class_key(label), file))
-    classes: dict[str, list[tuple[str, Any]]] = {}
+    classes: dict[str, list[tuple[str, File]]] = {}
     for _, name, key, file in sorted(rows, key=lambda row: row[:2]):
         classes.setdefault(key, []).append((name, file))
     return classes
 
 
-def load_classes(files: dict[str, list[tuple[str, Any]]], names: Sequence[str], size: int) -> LabelledImages:
+def load_classes(files: dict[str, list[tuple[str, File]]], names: Sequence[str], size: int) -> LabelledImages:
     rows = [(name, file) for name in names for _, file in files[class_key(name)]]
     ids = [f"{name}/{below}" for name in names for below, _ in files[class_key(name)]]
     # One picture in two encodings is not identical, and would land on both sides of a split.

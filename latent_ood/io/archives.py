@@ -23,12 +23,12 @@ class Member(NamedTuple):
 
     name: str
     place: str  # for messages
-    read: Callable[[], bytes]
+    content: Callable[[], bytes]
     size: int = 0  # unpacked, where that is declared
 
     def open(self, mode: str) -> IO[bytes]:
         _require_small(self.size)
-        return io.BytesIO(self.read())
+        return io.BytesIO(self.content())
 
     def __str__(self) -> str:
         return self.place
@@ -39,6 +39,7 @@ _Entry = tuple[str, Callable[[], bytes], int]  # the path as it is stored, the r
 
 
 def is_archive(path: Path) -> bool:
+    """A zip is known by its content too."""
     return path.name.lower().endswith((".zip", *TAR_SUFFIXES)) or zipfile.is_zipfile(path)
 
 

@@ -3,7 +3,7 @@
 import os
 import pickle
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -77,21 +77,17 @@ def read_cifar(contents: Contents, meta: str, part: str) -> Arrays:
         raise InputError(f"name a split of CIFAR, as {contents.path}:train or {contents.path}:test")
     with reading(contents.path):
         with contents.file(meta).open("rb") as file:
-            if place.suffix == ".txt":
-                classes = file.read().split()
-            else:
-                fields = _CifarUnpickler(file, encoding="bytes").fields()
-                classes = fields.get("fine_label_names") or fields["label_names"]
+            classes = file.read().split() if place.suffix == ".txt" else _unpickled(file)["label_names"]
         batches = [_cifar_batch(contents.file(str(place.with_name(name)))) for name in splits[part]]
         images, numbers = map(np.concatenate, zip(*batches, strict=True))
         return Arrays(images.reshape(-1, *_CIFAR_SHAPE), np.array(classes, str)[numbers])
 
 
 def _cifar_batch(batch: File) -> tuple[np.ndarray, np.ndarray]:
-    with batch.open("rb") as file:
+    with reading(batch.name), batch.open("rb") as file:
         if not batch.name.endswith(".bin"):
-            fields = _CifarUnpickler(file, encoding="bytes").fields()
-            return fields["data"].pixels, fields.get("fine_labels") or fields["labels"]
+            fields = _unpickled(file)
+            return fields["data"].pixels, fields["labels"]
         label_bytes = 1 if "batch" in batch.name else 2  # CIFAR-100's coarse label comes first
         rows = np.frombuffer(file.read(), np.uint8).reshape(-1, label_bytes + np.prod(_CIFAR_SHAPE))
         return rows[:, label_bytes:], rows[:, label_bytes - 1]
@@ -121,8 +117,11 @@ class _CifarUnpickler(pickle.Unpickler):
             raise InputError(f"its pickle names {module}.{name}, and may hold only NumPy arrays")
         return _PickledArray
 
-    def fields(self) -> dict[str, Any]:
-        return {os.fsdecode(key): value for key, value in self.load().items()}
+
+def _unpickled(file: IO[bytes]) -> dict[str, Any]:
+    """With CIFAR-100's fine labels under CIFAR-10's keys."""
+    fields = _CifarUnpickler(file, encoding="bytes").load()
+    return {os.fsdecode(key).removeprefix("fine_"): value for key, value in fields.items()}
 
 
 def _read_idx(path: Path) -> np.ndarray:

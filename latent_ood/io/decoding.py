@@ -1,26 +1,26 @@
 """From one image, as a file or as Pillow's or tifffile's object, to its pixels."""
 
 import io
+import struct
 import threading
-import warnings
+from contextlib import suppress
 from functools import cache
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from latent_ood.errors import InputError
+from latent_ood.io.archives import File, reading
 from latent_ood.io.pixels import as_grey, first_bands, has_white, mask_no_data, on_white, to_unit_range, upright
 
 # Pillow knows these by sight, but decodes them only through an outside program or a handler, if at all.
 _NOT_DECODED = ("EPS", "IPTC", "WMF", "BUFR", "GRIB", "HDF5", "MPEG")
 _TIFF_SUFFIXES = (".tif", ".tiff", ".btf", ".tf2", ".tf8", ".ptif", ".qptiff", ".lsm", ".stk", ".svs", ".ndpi")
 DEEP_SUFFIXES = (*_TIFF_SUFFIXES, ".pfm", ".fit", ".fits", ".im")  # of formats that can hold a type with no white
+_UNKNOWN = "it is damaged, or in no known format"
 
 _one_at_a_time = threading.Lock()  # the caller's objects may share an open file
-
-# It warns from half its limit, and aerial images are that large.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
 
 
 class Picture(NamedTuple):
@@ -43,24 +43,17 @@ def is_image_object(value: Any) -> bool:
     return is_tifffiles or isinstance(value, Image.Image | bytes) or hasattr(value, "read")
 
 
-def read_picture(source: Any, channels: int, name: Any, legacy: bool = False) -> Picture:
+def read_picture(source: Any, channels: int, name: object, legacy: bool = False) -> Picture:
     """Upright and opaque, in the file's own type: [height, width] if grey or one channel is asked for, else RGB.
 
     Pixels with no data are masked. `legacy` reads as the first detectors' references were read: a TIFF's first page,
     one band of 8-bit grey planes, no alpha in a 16-bit PNG, and marks for no data as values.
     """
-    try:
-        if is_image_object(source):
-            with _one_at_a_time:
-                pixels, bands, no_data = _from_object(source, legacy)
-        else:
-            with source.open("rb") as file:
-                pixels, bands, no_data = _from_file(file, legacy)
-    except (UnidentifiedImageError, LookupError) as error:
-        raise InputError(f"cannot read image {name}: it is damaged, or in no known format") from error
-    except Exception as error:  # the decoders raise a dozen types for a damaged file
-        reason = " ".join(str(error).split()) or "it is damaged or closed"
-        raise InputError(f"cannot read image {name}: {reason}") from error
+    with reading(f"image {name}"):
+        try:
+            pixels, bands, no_data = _from_source(source, legacy)
+        except LookupError as error:
+            raise ValueError(_UNKNOWN) from error
     if not (pixels := first_bands(pixels)).size:
         raise InputError(f"image {name} has no pixels")
     may_have_gaps = not has_white(pixels.dtype) or (pixels.itemsize == 2 and no_data is not None)
@@ -69,15 +62,15 @@ def read_picture(source: Any, channels: int, name: Any, legacy: bool = False) ->
     return Picture(as_grey(pixels) if channels == 1 else pixels, bands)
 
 
-def read_image(path: Any, channels: int) -> np.ndarray:
+def read_image(path: File, channels: int) -> np.ndarray:
     return read_picture(path, channels, path).pixels
 
 
-def read_grey(path: Any) -> np.ndarray:
+def read_grey(path: File) -> np.ndarray:
     return to_unit_range(read_image(path, 1))
 
 
-def may_lack_white(path: Any) -> bool:
+def may_lack_white(path: File) -> bool:
     """False only where a TIFF's header says so, which spares decoding 8- and 16-bit images twice."""
     from latent_ood.io.tiff import TiffFile
 
@@ -86,6 +79,14 @@ def may_lack_white(path: Any) -> bool:
             return not has_white(np.dtype(opened.pages.first.dtype))
     except Exception:  # another format, or a damage that decoding will name
         return True
+
+
+def _from_source(source: Any, legacy: bool) -> Picture:
+    if is_image_object(source):
+        with _one_at_a_time:
+            return _from_object(source, legacy)
+    with source.open("rb") as file:
+        return _from_file(file, legacy)
 
 
 def _from_object(source: Any, legacy: bool) -> Picture:
@@ -122,8 +123,7 @@ def _from_file(file: IO[bytes], legacy: bool) -> Picture:
 
         with TiffFile(file) as opened:
             return _from_tiff(opened, legacy)
-    image_suffixes()  # fills `Image.ID`
-    with Image.open(file, formats=[kind for kind in Image.ID if kind not in _NOT_DECODED]) as image:
+    with _opened(file, start) as image:
         # Pillow would cut 16-bit colour to 8 bits. Bytes 24 and 25 of a PNG are its depth and its colour type.
         if image.format == "PNG" and start[24] == 16 and start[25]:
             from imagecodecs import png_decode
@@ -136,15 +136,39 @@ def _from_file(file: IO[bytes], legacy: bool) -> Picture:
         return _from_pillow(image, image.format)
 
 
+def _opened(file: IO[bytes], start: bytes) -> ImageFile.ImageFile:
+    """`Image.open`, less its warning from half the limit on pixels: aerial images are that large.
+
+    A filter on the warning, even for a moment, would hold for every thread of the caller's program.
+    """
+    image_suffixes()  # fills `Image.ID`
+    for factory, accepts in (Image.OPEN[kind] for kind in Image.ID if kind not in _NOT_DECODED):
+        with suppress(SyntaxError, IndexError, TypeError, struct.error):  # how a plugin declines a file
+            if accepts is None or accepts(start):
+                file.seek(0)
+                return _within_limit(factory(file, ""))
+    raise ValueError(_UNKNOWN)
+
+
+def _within_limit(image: ImageFile.ImageFile) -> ImageFile.ImageFile:
+    if image.width * image.height > (limit := 2 * (Image.MAX_IMAGE_PIXELS or np.inf)):
+        raise ValueError(f"its size {image.size} exceeds the limit of {limit} pixels")
+    return image
+
+
 def _from_tiff(part: Any, legacy: bool) -> Picture:
+    from PIL.TiffImagePlugin import TiffImageFile
+
     from latent_ood.io import tiff
 
     tiff.require_whole(part)
     if not tiff.needs_pillow(part):
         return _picture(tiff.read_bands(part, legacy), tiff.no_data_value(part))
     page = tiff.first_page(part)
-    with Image.open(_copied(page.parent.filehandle), formats=["TIFF"]) as image:
+    with TiffImageFile(_copied(page.parent.filehandle)) as image:
         image.seek(page.index)
+        # Pillow warns again if it has to make room for the pixels itself.
+        image.im = Image.new(_within_limit(image).mode, (page.keyframe.imagewidth, page.keyframe.imagelength)).im
         return _from_pillow(ImageOps.exif_transpose(image), "TIFF")
 
 

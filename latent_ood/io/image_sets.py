@@ -17,7 +17,7 @@ from latent_ood.io.batches import Batch, as_batch, read_piece
 from latent_ood.io.image_lists import image_root, is_image_list, read_image_list
 from latent_ood.io.images import PhotoPreprocessing, find_levels
 from latent_ood.io.labels import name_text
-from latent_ood.io.listing import contents_of, existing_path, holds_files, list_contents, path_and_part
+from latent_ood.io.listing import Listing, contents_of, holds_files, list_contents, path_and_part
 
 _ARRAY_FILES = {"*.npz": array_sets.read_npz, "*idx3-ubyte*": array_sets.read_mnist, "*.mat": array_sets.read_svhn}
 _PIECE_PIXELS = 2**21  # prepared at a time, since they pass through single precision
@@ -52,14 +52,14 @@ def open_images(source: Any) -> Batch:
     """Finds a source's images, and decodes none. Giving the result to `levels_of` and `read_images` opens it once."""
     if isinstance(source, Batch):
         return source
+    if isinstance(source, Listing) or (isinstance(source, str) and source.startswith("tfds:")):
+        return as_batch(source)
     if not isinstance(source, str | os.PathLike):
         return _open_arrays(source if isinstance(source, tuple) else (source,))
-    if os.fspath(source).startswith("tfds:"):
-        return as_batch(source)
     path, part = path_and_part(source)
     for pattern, read in _ARRAY_FILES.items():
-        if path.match(pattern):
-            with reading(existing_path(path)):
+        if path.match(pattern) and path.is_file():
+            with reading(path):
                 return _open_arrays(read(path, part))
     if not holds_files(path):
         return as_batch(source)

@@ -10,6 +10,7 @@ from PIL import Image
 
 from latent_ood.devices import is_jax, use_jax
 from latent_ood.errors import InputError
+from latent_ood.io.archives import File
 from latent_ood.io.decoding import DEEP_SUFFIXES, may_lack_white, read_image
 from latent_ood.io.pixels import has_white, mask_no_data
 from latent_ood.kernels.arrays import Array, namespace
@@ -29,10 +30,10 @@ def as_levels(levels: Any, name: str) -> tuple[float, float]:
     return black, white
 
 
-def find_levels(files: Sequence[Any]) -> tuple[float, float] | None:
+def find_levels(files: Sequence[File]) -> tuple[float, float] | None:
     """Black and white for the float, signed and 32-bit images among `files`: 0 and 1 if they all lie within that."""
 
-    def extremes(file: Any) -> tuple[float, float]:
+    def extremes(file: File) -> tuple[float, float]:
         if not may_lack_white(file) or has_white((pixels := read_image(file, 3)).dtype) or not np.ma.count(pixels):
             return np.nan, np.nan
         values = np.ma.compressed(pixels)
@@ -80,7 +81,7 @@ class PhotoPreprocessing(NamedTuple):
     levels_given: bool = False  # the user's own levels overrule the type
     center_crop: bool = False  # keeps the proportions and the central square, rather than the whole picture
 
-    def __call__(self, pixels: Array, source: Any) -> Array:
+    def __call__(self, pixels: Array, source: object) -> Array:
         if not has_white(pixels.dtype):
             if self.levels is None and np.ma.filled((pixels < 0) | (pixels > 1), False).any():
                 raise InputError(

@@ -56,6 +56,7 @@ def _is_image(name: str) -> bool:
 
 
 def existing_path(source: str | os.PathLike[str]) -> Path:
+    """Refuses a path that leads to nothing."""
     if not (path := as_path(source)).exists():
         fault = "is a symbolic link that leads nowhere" if path.is_symlink() else "does not exist"
         raise InputError(f"{source} {fault}")
@@ -98,10 +99,12 @@ def path_and_part(source: str | os.PathLike[str]) -> tuple[Path, str]:
 
 
 def holds_files(path: Path) -> bool:
+    """Whether it is a folder or an archive."""
     return path.is_dir() or (path.is_file() and not _is_image(path.name) and is_archive(path))
 
 
 def contents_of(path: Path) -> Contents:
+    """Of a folder or an archive."""
     if path.is_dir():
         return Contents(path, dict(_names_below(path)), path.joinpath)
     members = archive_members(path)
@@ -118,7 +121,9 @@ def list_images(source: str | os.PathLike[str]) -> Listing:
     path, part = path_and_part(source)
     if holds_files(path):
         return list_contents(contents_of(path), part)
-    if not is_image_list(path := existing_path(source)):
+    if part:
+        raise InputError(f"{path} is not a folder or an archive, so it has no part {part!r}")
+    if not is_image_list(existing_path(source)):
         return Listing([path.name], [path], None, 0)
     ids, classes = read_image_list(path)
     if (root := image_root(path, ids[0])) is None:
