@@ -1,13 +1,16 @@
 """Accuracy without labels: the estimators by name."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from latent_ood.accuracy import baselines
 from latent_ood.accuracy.batch import Batch, Estimate
 from latent_ood.accuracy.geometry import geometry
 from latent_ood.errors import InputError
 from latent_ood.io.accuracy_input import as_accuracy_batch
+from latent_ood.io.labels import Classes
 
 ESTIMATORS: dict[str, Callable[[Batch], Estimate]] = {
     "geometry": geometry,
@@ -20,13 +23,13 @@ ESTIMATORS: dict[str, Callable[[Batch], Estimate]] = {
 
 
 def estimate_accuracy(
-    logits: Any,
-    source_logits: Any,
-    source_labels: Any,
-    features: Any = None,
-    source_features: Any = None,
-    classes: Any = None,
-    class_shares: Any = None,
+    logits: ArrayLike,
+    source_logits: ArrayLike,
+    source_labels: ArrayLike,
+    features: ArrayLike | None = None,
+    source_features: ArrayLike | None = None,
+    classes: Classes = None,
+    class_shares: ArrayLike | Mapping | None = None,
     method: str | None = None,
 ) -> Estimate:
     """How accurate a classifier probably is on unlabelled rows: `.value`, and a 90% interval from `.low` to `.high`.
@@ -47,7 +50,7 @@ def estimate_accuracy(
     return ESTIMATORS[method](batch)
 
 
-def every_estimate(*arrays: Any) -> dict[str, Estimate]:
+def every_estimate(*arrays: np.ndarray) -> dict[str, Estimate]:
     """By each method that the arguments of `estimate_accuracy`, with features, allow."""
     batch = as_accuracy_batch(*arrays)
     return {name: method(batch) for name, method in ESTIMATORS.items() if name != "agreement" or len(batch.logits) > 1}

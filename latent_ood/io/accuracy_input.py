@@ -8,15 +8,16 @@ import numpy as np
 from latent_ood.accuracy.batch import Batch
 from latent_ood.errors import InputError
 from latent_ood.io.arrays import as_array, as_rows
-from latent_ood.io.labels import class_numbers, name_text, unlabelled_rows
-from latent_ood.io.logits import PROBABILITIES, as_logits, form_of
+from latent_ood.io.labels import Classes, class_numbers, name_text, unlabelled_rows
+from latent_ood.io.logits import LOGITS, as_logits, form_of
 from latent_ood.io.names import like_columns
 from latent_ood.io.records import as_column
+from latent_ood.kernels.arrays import Array
 
 FEWEST_ROWS = 30
 
 
-def _by_seed(values: Any, name: str) -> np.ndarray:
+def _by_seed(values: object, name: str) -> np.ndarray:
     array = as_array(values, name)
     array = as_rows(array, name) if array.ndim > 3 or array.dtype == object else array
     array = array[:, None] if array.ndim == 1 else array
@@ -25,26 +26,23 @@ def _by_seed(values: Any, name: str) -> np.ndarray:
     return as_rows(array, name)[None] if array.ndim == 2 else np.stack([as_rows(seed, name) for seed in array])
 
 
-def _paired(target: Any, source: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
+def _paired(target: object, source: object, name: str) -> tuple[np.ndarray, np.ndarray]:
     """Both by seed. The columns of two DataFrames are matched by name."""
     own, others = _by_seed(target, name), _by_seed(source, f"source_{name}")
     return (like_columns(own[0], target, source)[None] if len(own) == 1 else own), others
 
 
 def as_accuracy_batch(
-    logits: Any,
-    source_logits: Any,
-    source_labels: Any,
-    features: Any = None,
-    source_features: Any = None,
-    classes: Any = None,
-    class_shares: Any = None,
+    logits: object,
+    source_logits: object,
+    source_labels: object,
+    features: Array = None,
+    source_features: Array = None,
+    classes: Classes = None,
+    class_shares: object = None,
 ) -> Batch:
     target, source = _paired(logits, source_logits, "logits")
-    if (form := form_of(source[0])) == PROBABILITIES and source.shape[2] == 1:
-        raise InputError(
-            "source_logits is one column within [0, 1]; if those are probabilities p, give log(p / (1 - p))"
-        )
+    form = form_of(source[0], LOGITS, "source_logits")
     target, source = (np.stack([as_logits(seed, form_of(seed, form)) for seed in seeds]) for seeds in (target, source))
     if target.shape[2] != source.shape[2]:
         raise InputError(f"logits have {target.shape[2]} classes, and source_logits {source.shape[2]}")
@@ -60,10 +58,7 @@ def as_accuracy_batch(
         if count < FEWEST_ROWS:
             raise InputError(f"an estimate needs at least {FEWEST_ROWS} rows, and {name} has {count}")
     labels, names = class_numbers(source_labels, source[0], classes)
-    if (right := source[0].argmax(1) == labels).mean() < 1.5 / len(names) < 1 and _relabelling_helps(labels, source[0]):
-        raise InputError(
-            f"only {right.mean():.0%} of source_labels match the logits; are their classes in another order?"
-        )
+    _refuse_crossed_labels(labels, source[0])
     if (features is None) != (source_features is None):
         raise InputError("give both features and source_features, or neither")
     if features is not None:
@@ -78,13 +73,14 @@ def as_accuracy_batch(
     return Batch(target, source, labels, features, source_features, _shares(class_shares, names))
 
 
-def _relabelling_helps(labels: np.ndarray, logits: np.ndarray) -> bool:
-    """Whether most of each label's rows get one prediction, as they do when only the names are crossed."""
+def _refuse_crossed_labels(labels: np.ndarray, logits: np.ndarray) -> None:
+    """Crossed labels match hardly better than chance, yet most rows of each get one prediction, which is its own."""
     predictions = logits.argmax(1)
-    favourites = {label: np.bincount(predictions[labels == label]) for label in np.unique(labels)}
-    distinct = len({counts.argmax() for counts in favourites.values()}) == len(favourites)
-    agreeing = sum(counts.max() for counts in favourites.values())
-    return bool(distinct and agreeing > max(0.7 * len(labels), 1.5 * (predictions == labels).sum()))
+    if (right := np.mean(predictions == labels)) < 1.5 / logits.shape[1]:
+        counts = [np.bincount(predictions[labels == label]) for label in np.unique(labels)]
+        relabelled = sum(map(np.max, counts)) / len(labels)
+        if len(set(map(np.argmax, counts))) == len(counts) and relabelled > max(0.7, 1.5 * right):
+            raise InputError(f"only {right:.0%} of source_labels match the logits; are their classes in another order?")
 
 
 def _shares(given: Any, names: np.ndarray) -> np.ndarray | None:

@@ -11,12 +11,12 @@ from latent_ood.kernels.arrays import Array, namespace
 from latent_ood.kernels.rows import map_rows
 
 
-def as_rows(values: Any, name: str) -> np.ndarray:
+def as_rows(values: object, name: str) -> np.ndarray:
     """`as_points`, on the host."""
     return as_points(as_array(values, name), name)
 
 
-def as_points(values: Any, name: str) -> Array:
+def as_points(values: Array, name: str) -> Array:
     """A finite [rows, width] matrix: float32 if that holds its type exactly, otherwise the widest float.
 
     Axes of length 1, as a pooling layer leaves, are dropped. A matrix on a device stays there. If it is traced, its
@@ -69,8 +69,8 @@ def as_array(values: Any, name: str) -> np.ndarray:
         raise InputError(f"{name} is not a matrix: {error}") from error
 
 
-def _has_mask(values: Any) -> bool:
-    return isinstance(values, np.ndarray) and hasattr(values, "mask")
+def _has_mask(values: object) -> bool:
+    return isinstance(values, np.ndarray) and hasattr(values, "mask")  # without importing `np.ma`
 
 
 def as_scores(*sets: Any, traceable: bool = False) -> tuple[Array, Array]:

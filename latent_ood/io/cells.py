@@ -2,7 +2,6 @@
 
 import re
 from decimal import Decimal
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,10 +20,10 @@ def _printed_numbers(text: str) -> str | None:
     return match["numbers"].strip().rstrip(",") if match else None
 
 
-def is_vector(cell: Any) -> bool:
+def is_vector(cell: object) -> bool:
     if isinstance(cell, str):
         return _printed_numbers(cell) is not None
-    return np.ndim(cell) > 0 and np.can_cast(np.asarray(cell).dtype, float)
+    return (array := np.asarray(cell)).ndim > 0 and np.can_cast(array.dtype, float)
 
 
 def is_measurement(column: pd.Series) -> bool:
@@ -63,9 +62,9 @@ def _numbers(column: pd.Series) -> np.ndarray:
     return np.stack(vectors)
 
 
-def _vector(cell: Any) -> np.ndarray:
+def _vector(cell: object) -> np.ndarray:
     if not isinstance(cell, str) and is_vector(cell):
-        return np.atleast_1d(np.squeeze(cell))
+        return np.atleast_1d(np.asarray(cell).squeeze())
     if (text := _printed_numbers(str(cell))) is None:
         raise ValueError(f"it holds {cell!r}")
     if "..." in text:

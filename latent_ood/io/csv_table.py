@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from latent_ood.embedding import ROLES
 from latent_ood.errors import InputError
 from latent_ood.io.cells import is_measurement, is_vector
-from latent_ood.io.column_names import chosen, usual_role, with_hints
 from latent_ood.io.columns import Table
-from latent_ood.io.names import counts_up
+from latent_ood.io.names import ONE_COLUMN_ROLES, Choices, chosen_places, counts_up, usual_role, with_hints
 
 _is_number = re.compile(r"[-+−]?((\d+[.,]?\d*|[.,]\d+)(e[-+−]?\d+)?|nan|inf|infinity)", re.IGNORECASE).fullmatch
 _is_class_or_gap = re.compile(r"(?i)(0|-?[1-9]\d{0,14})([.,]0*)?|-?\d([.,]\d+)?e\+\d\d|nan|n/?a|#\D.*").fullmatch
@@ -25,12 +23,7 @@ _is_figure = re.compile(r"[-+−(]?\d[\d.,\s']*[-)]?").fullmatch  # 1,234.5 is r
 
 
 def read_csv(
-    path: Path,
-    choices: Mapping[str, str],
-    hints: Mapping[str, str],
-    header: bool | None,
-    encoding: str,
-    known: Sequence[str],
+    path: Path, choices: Choices, hints: Choices, header: bool | None, encoding: str, known: Sequence[str]
 ) -> Table:
     lines = _lines(path, encoding)
     delimiter, skipped, headings, rows = _layout(lines, header, hints.get("header"))
@@ -40,15 +33,15 @@ def read_csv(
         names = ["", *headings]  # R writes no heading above its row names
     choices = with_hints(names, choices, hints)
     choices = choices if headings else _with_text_columns(rows, choices)
-    given = {place: role for role, choice in choices.items() for place in chosen(names, choice)}
+    given = {place: role for role, choice in choices.items() for place in chosen_places(names, choice)}
     roles = [given.get(place, usual_role(name)) for place, name in enumerate(names)]
-    as_text = {place for place, role in enumerate(roles) if role in ROLES[:3]}  # so that an id of 007 stays so
+    as_text = {place for place, role in enumerate(roles) if role in ONE_COLUMN_ROLES}  # so that an id of 007 stays so
     chosen_text = as_text & given.keys()
     decimal = _decimal_mark([cell for row in rows for place, cell in enumerate(row) if place not in chosen_text])
     frame = _parse(lines, delimiter, skipped, decimal, len(names), as_text)
     for place in np.flatnonzero([dtype.kind not in "iufb" for dtype in frame.dtypes]):
         cells = frame[place].dropna()
-        values = frame[place].astype(object).map(lambda cell: _value(cell, decimal))
+        values = frame[place].astype(object).map(lambda cell: _as_number(cell, decimal))
         is_numeric = 2 * sum(isinstance(cell, str) for cell in values) <= len(cells)
         is_feature = place not in chosen_text and is_numeric and (names[place] in known or is_measurement(values))
         if roles[place] == "labels" and is_numeric and all(map(_is_class_or_gap, cells)):
@@ -57,7 +50,8 @@ def read_csv(
             frame[place] = values
 
     def row_name(row: int) -> str:
-        return f"row {row} (line {skipped + next(islice(_rows(lines[skipped:], delimiter), row, None))[0]})"
+        line, _ = next(islice(_numbered_rows(lines[skipped:], delimiter), row, None))
+        return f"row {row} (line {skipped + line})"
 
     return Table(frame.set_axis(names, axis=1), choices, bool(headings), row_name)
 
@@ -77,7 +71,7 @@ def _unpadded(lines: list[str], delimiter: str) -> Iterator[str]:
     return (line.rstrip(f"{delimiter} \t") or ('""' if delimiter in line.strip(" ") else "") for line in lines)
 
 
-def _rows(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _numbered_rows(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Each row that pandas counts, after the number of its last line."""
     reader = csv.reader(_unpadded(lines, delimiter), delimiter=delimiter, skipinitialspace=True)
     return ((reader.line_num, list(map(str.strip, row))) for row in reader if row)
@@ -87,22 +81,22 @@ def _is_data(cell: str) -> bool:
     return bool(_is_number(cell)) or is_vector(cell)
 
 
-def _value(cell: Any, decimal: str) -> Any:
+def _as_number(cell: Any, decimal: str) -> Any:
     is_plain = isinstance(cell, str) and _is_number(cell.strip()) and {".": ",", ",": "."}[decimal] not in cell
     return float(cell.replace(",", ".").replace("−", "-")) if is_plain else cell
 
 
 def _layout(lines: list[str], header: bool | None, in_doubt: str | None) -> tuple[str, int, list[str], list[list[str]]]:
     """The delimiter, the number of lines of title and header, the headings, and the first rows of data."""
-    samples = {mark: list(islice((row for row in _rows(lines, mark) if any(row[1])), 60)) for mark in "\t;|, "}
+    samples = {mark: list(islice((row for row in _numbered_rows(lines, mark) if any(row[1])), 60)) for mark in "\t;|, "}
 
-    def fit(delimiter: str) -> tuple[int, bool]:
+    def delimiter_fit(delimiter: str) -> tuple[int, bool]:
         """The digits that it makes into data, and then whether it splits the headings."""
         rows = [row for _, row in samples[delimiter]]
         digits = sum(sum(map(str.isdigit, cell)) for row in rows[-3:] for cell in row if _is_data(cell))
         return digits, any(len(row) > 1 for row in [row for row in rows if not any(map(_is_data, row))] or rows)
 
-    delimiter = max(samples, key=fit)
+    delimiter = max(samples, key=delimiter_fit)
     if not samples[delimiter]:
         raise InputError("it is empty")
     ends, rows = [0, *(end for end, _ in samples[delimiter])], [row for _, row in samples[delimiter]]
@@ -126,7 +120,7 @@ def _has_header(first: list[str], data: list[list[str]], in_doubt: str | None) -
     if not any(map(_is_data, first)) or (first[0] and usual_role(first[0])):
         return True
     numbers = list(filter(_is_number, first))
-    own, *below = ([_value(cell.replace(",", "."), ".") for cell in filter(_is_number, row)] for row in [first, *data])
+    own, *below = ([_as_number(x.replace(",", "."), ".") for x in filter(_is_number, row)] for row in [first, *data])
     fractions = any(value % 1 for row in below for value in row)
     if counts_up(numbers) and len(numbers) > 1 and (not data or fractions or any(map(usual_role, first))):
         return True  # as pandas numbers its columns
@@ -141,7 +135,7 @@ def _has_header(first: list[str], data: list[list[str]], in_doubt: str | None) -
     return bool(is_unclear) and in_doubt == "yes"
 
 
-def _with_text_columns(rows: list[list[str]], choices: Mapping[str, str]) -> dict[str, str]:
+def _with_text_columns(rows: list[list[str]], choices: Choices) -> dict[str, str]:
     """With no header, a column of text holds ids if its values differ, and otherwise labels."""
     found = dict(choices)
     for number, column in enumerate(zip_longest(*rows), 1):

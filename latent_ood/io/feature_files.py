@@ -6,15 +6,17 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
 
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError, named_as
 from latent_ood.files import as_path
-from latent_ood.io.column_names import with_hints
+from latent_ood.io.names import Choices, with_hints
 from latent_ood.io.records import as_record
+from latent_ood.kernels.arrays import Array
 
 _ARRAYS, _TEXT = (".npy", ".npz", ".safetensors"), (".csv", ".tsv", ".txt")
 BINARY_SUFFIXES = (*_ARRAYS, ".parquet", ".pq")
@@ -24,10 +26,10 @@ _USUAL = {"features": "features", "logits": "logits", "labels": "labels?", "grou
 
 def read_features(
     path: str | Path,
-    choices: Mapping[str, str] | None = None,
+    choices: Choices | None = None,
     header: bool | None = None,
     encoding: str = "",
-    hints: Mapping[str, str] | None = None,
+    hints: Choices | None = None,
     labelled: bool = True,
     known_features: Sequence[str] = (),
 ) -> Embedding:
@@ -36,7 +38,7 @@ def read_features(
     `hints` are choices that count only where the file has what they name. `known_features` are the reference's.
     """
     path, choices, hints = as_path(path), choices or {}, hints or {}
-    with _naming(path):
+    with _errors_naming(path):
         if path.suffix.lower() in _ARRAYS:
             return as_record(_from_arrays(_read_arrays(path), choices, hints), labelled)
         from latent_ood.io import columns, csv_table, parquet_table  # pandas is slow to import
@@ -52,7 +54,7 @@ def read_features(
 def read_head(source: str) -> tuple[np.ndarray, np.ndarray | None]:
     """`FILE` holds a matrix and perhaps a vector; `FILE:LAYER` takes those whose names start with `LAYER`."""
     file, _, layer = (source, "", "") if as_path(source).exists() or ":" not in source else source.rpartition(":")
-    with _naming(Path(file)):
+    with _errors_naming(Path(file)):
         if Path(file).suffix.lower() not in _ARRAYS:
             raise InputError(f"a head must be in one of {', '.join(_ARRAYS)}")
         arrays = _read_arrays(as_path(file))
@@ -64,18 +66,18 @@ def read_head(source: str) -> tuple[np.ndarray, np.ndarray | None]:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _errors_naming(path: Path) -> Iterator[None]:
     try:
         with named_as(path):
             yield
     except InputError:
         raise
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, SafetensorError) as error:
         reason = "it holds Python objects, or is damaged" if "pickle" in str(error) else error
         raise InputError(f"cannot read {path}: {reason}") from error
 
 
-def _typed(array: np.ndarray) -> np.ndarray:
+def _with_bfloat16(array: np.ndarray) -> np.ndarray:
     """NumPy saves bfloat16, and no other type of number, as two bytes without a type."""
     if array.dtype != np.dtype("V2"):
         return array
@@ -87,31 +89,26 @@ def _typed(array: np.ndarray) -> np.ndarray:
 def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     if path.suffix.lower() == ".safetensors":
         import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16
-        from safetensors import SafetensorError
-        from safetensors.numpy import load_file
 
-        try:
-            return load_file(path)
-        except SafetensorError as error:
-            raise ValueError(error) from error
+        return load_file(path)
     stored = np.load(path, mmap_mode="r")
     if isinstance(stored, np.ndarray):
-        return {"features": _typed(stored)}
+        return {"features": _with_bfloat16(stored)}
     with stored:
-        return {name: _member(stored, name) for name in stored}
+        return {name: _npz_member(stored, name) for name in stored}
 
 
-def _member(stored: Mapping[str, Any], name: str) -> np.ndarray:
+def _npz_member(stored: Mapping[str, np.ndarray], name: str) -> np.ndarray:
     """One that would need pickle becomes a lone object, which is refused only if it is wanted."""
     try:
-        return _typed(np.asarray(stored[name]))
+        return _with_bfloat16(np.asarray(stored[name]))
     except ValueError as error:
         if "pickle" not in str(error):
             raise
         return np.empty((), object)
 
 
-def _from_arrays(arrays: dict[str, np.ndarray], choices: Mapping[str, str], hints: Mapping[str, str]) -> Embedding:
+def _from_arrays(arrays: dict[str, np.ndarray], choices: Choices, hints: Choices) -> Embedding:
     names = {role: name for role, usual in _USUAL.items() for name in arrays if re.fullmatch(usual, name.lower())}
     names |= {role: name for role, name in hints.items() if name in arrays and role in _USUAL}
     names = {role: name for role, name in (names | dict(choices)).items() if name != "none"}
@@ -125,7 +122,7 @@ def _from_arrays(arrays: dict[str, np.ndarray], choices: Mapping[str, str], hint
         raise InputError(f"say with --features which of its arrays holds them: {', '.join(arrays)}")
     if pickled := [name for name in names.values() if arrays[name].dtype == object]:
         raise InputError(f"{pickled[0]} holds Python objects, which could run code; save it with .astype(str)")
-    fields: dict[str, Any] = {"features": None} | {role: arrays[name] for role, name in names.items()}
+    fields: dict[str, Array] = {"features": None} | {role: arrays[name] for role, name in names.items()}
     layers = {name: arrays[name] for name in others if re.search("stage|layer", name)}
     unused = [name for name in arrays if name not in layers and name not in names.values()]
     taken = {role: names.get(role) for role in _USUAL} | {"layers": ", ".join(layers), "left out": ", ".join(unused)}

@@ -1,7 +1,6 @@
 """A linear last layer, from whatever holds its weights."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -11,36 +10,32 @@ from latent_ood.io.arrays import as_array, as_rows
 from latent_ood.io.logits import LOGITS, with_both_classes
 
 
-def as_head(head: Any, record: Embedding, form: str) -> Head:
+def as_head(head: object, record: Embedding, form: str) -> Head:
     """From (weights, bias), with weights as Flax lays them out or as PyTorch does. The bias may be None.
 
     It is a copy, so that training the layer further does not change a detector. `form` is that of the logits as given.
     """
-    bias: Any
-    if isinstance(head, Head):
-        weights, bias = head
-    else:
-        if isinstance(head, Mapping):
-            head = next((head[key] for key in ("kernel", "weight", "weights") if key in head), None), head.get("bias")
-        head = (head.weight, head.bias) if hasattr(head, "weight") else head
-        if not isinstance(head, tuple | list) or len(head) != 2:
-            raise InputError("head must be the last layer's (weights, bias)")
-        weights = as_rows(head[0], "the head's weights")
-        bias = None if head[1] is None else as_rows(as_array(head[1], "bias").reshape(1, -1), "the head's bias")[0]
+    if isinstance(head, Mapping):
+        head = next((head[key] for key in ("kernel", "weight", "weights") if key in head), None), head.get("bias")
+    elif hasattr(head, "weight") and hasattr(head, "bias"):
+        head = head.weight, head.bias
+    if not isinstance(head, tuple | list) or len(head) != 2:
+        raise InputError("head must be the last layer's (weights, bias)")
+    weights = as_rows(head[0], "the head's weights")
     width = record.need("features").shape[1]
     if width not in weights.shape:
         raise InputError(f"the head's weights are {list(weights.shape)}, but the features are {width} wide")
     weights, is_square = weights if len(weights) == width else weights.T, weights.shape == (width, width) and width > 1
-    bias = np.zeros(weights.shape[1], weights.dtype) if bias is None else bias
+    bias = np.zeros(weights.shape[1], weights.dtype) if head[1] is None else as_array(head[1], "bias")
+    [bias] = as_rows(bias.reshape(1, -1), "the head's bias")
     if weights.shape[1] == len(bias) == 1:
         weights, bias = with_both_classes(weights), with_both_classes(bias)
     for name, count in (("bias", len(bias)), ("logits", len(bias if record.logits is None else record.logits.T))):
         if count != weights.shape[1]:
             raise InputError(f"the head's weights have {weights.shape[1]} classes, and the {name} {count}")
-    weights, bias = np.array(weights), np.array(bias)
-    if isinstance(head, Head):
-        return Head(weights, bias)
-    layouts = [Head(weights, bias), *[Head(weights.T, bias)] * is_square]
+    layouts = [Head(np.array(layout), np.array(bias)) for layout in ([weights, weights.T] if is_square else [weights])]
+    if isinstance(head, Head):  # our own, whose layout is known
+        return layouts[0]
     if record.logits is None:
         if not np.array_equal(layouts[0].weights, layouts[-1].weights):
             raise InputError("the head's weights are square, so their layout is unknown: give logits too")

@@ -1,17 +1,17 @@
 """Matching labels to a classifier's classes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 
 from latent_ood.errors import InputError
 
+Classes = Collection[object] | None  # the logits' names, if known: a list, or a dict such as `id2label`
 _NO_LABEL = ("-1", "-100")  # scikit-learn's mark, and PyTorch's
 
 
-def unlabelled_rows(labels: np.ndarray, classes: Any = None, count: int = 0) -> np.ndarray | None:
+def unlabelled_rows(labels: np.ndarray, classes: Classes = None, count: int = 0) -> np.ndarray | None:
     """Marks the rows whose label is -1 or -100, or gives None.
 
     That is a class after all if it is among the `classes`, or if `count` logits have a column for it. With neither,
@@ -30,12 +30,12 @@ def unlabelled_rows(labels: np.ndarray, classes: Any = None, count: int = 0) -> 
     return marks[index] if marks.any() else None
 
 
-def name_text(name: Any) -> str:
+def name_text(name: object) -> str:
     """A class as text, by which 3, 3.0 and "3" are one."""
     return str(int(name) if isinstance(name, float) and name.is_integer() else name)
 
 
-def as_names(classes: Any, count: int) -> np.ndarray:
+def as_names(classes: Collection[object], count: int) -> np.ndarray:
     """The logits' names, from a sequence, or from a dict of either direction: `id2label` or `class_to_idx`."""
     if isinstance(classes, Mapping):
         names_first = not any(isinstance(key, Integral) for key in classes) and all(
@@ -50,7 +50,7 @@ def as_names(classes: Any, count: int) -> np.ndarray:
     return np.asarray(list(classes))
 
 
-def class_numbers(labels: np.ndarray, logits: np.ndarray, classes: Any = None) -> tuple[np.ndarray, np.ndarray]:
+def class_numbers(labels: np.ndarray, logits: np.ndarray, classes: Classes = None) -> tuple[np.ndarray, np.ndarray]:
     """Each label's column of the logits, and the columns' names.
 
     Labels that are not among `classes` are columns if they are whole numbers within range. Without `classes`, any

@@ -13,7 +13,7 @@ _SAMPLE = 64  # rows
 _LEAST = float(np.finfo(np.float32).tiny)
 
 
-def form_of(matrix: Array, expected: str | None = None) -> str:
+def form_of(matrix: Array, expected: str | None = None, name: str = "logits") -> str:
     """The `expected` form holds while the values allow it, and for traced values.
 
     Otherwise probabilities are not negative and typically sum to 1 or 100, and the exponentials of log-probabilities
@@ -27,7 +27,7 @@ def form_of(matrix: Array, expected: str | None = None) -> str:
     is_within_one = are_shares and bool(matrix.max() <= 1)
     if is_within_one and (expected == PROBABILITIES or (matrix.shape[1] == 1 and len(matrix) >= 30)):
         if expected == LOGITS:
-            raise InputError("logits is one column within [0, 1]; if those are probabilities p, give log(p / (1 - p))")
+            raise InputError(f"{name} is one column within [0, 1]; if those are probabilities p, give log(p / (1 - p))")
         return PROBABILITIES
     totals = sample.sum(1) / (1 if is_within_one else 100) if are_shares else np.exp(np.minimum(sample, 1)).sum(1)
     tolerance = min(_ROUNDING, 1e-5 ** (1 / len(np.unique(sample[:, 0]))))

@@ -30,8 +30,7 @@ def read_parquet(path: Path) -> pd.DataFrame:
             raise InputError(f"the column {min(map(str, odd))} is in only one of {parts[0]} and {part}")
     frame = pd.concat([frame for frame in frames if len(frame)] or frames)
     frame[list(keys)] = frame[list(keys)].astype("category")
-    restarts = frame.index.dtype.kind == "i" and frame.index.name in (None, "__null_dask_index__")
-    return frame.reset_index(drop=True) if restarts and frame.index.has_duplicates else frame
+    return frame
 
 
 def _key_value(text: str) -> int | str | None:

@@ -14,7 +14,7 @@ from latent_ood.io.logits import without_log_of_zero
 from latent_ood.kernels.arrays import Array
 
 
-def as_record(features: Any, labelled: bool = True, known_features: Sequence[str] = (), **given: Any) -> Embedding:
+def as_record(features: object, labelled: bool = True, known_features: Sequence[str] = (), **given: Any) -> Embedding:
     """`given` are fields that replace the record's own. Unless `labelled`, labels and groups are dropped unread."""
     if (frame := _as_frame(features)) is not None:
         from latent_ood.io.columns import from_frame
@@ -25,8 +25,7 @@ def as_record(features: Any, labelled: bool = True, known_features: Sequence[str
                 raise InputError(f"{name} has the features' index in another order; reindex it, or give .to_numpy()")
     elif isinstance(features, Mapping):
         names = (*ROW_FIELDS, "layers", "head", "classes")
-        fields: dict[str, Any] = {"features": None} | {key: features[key] for key in names if key in features}
-        record = Embedding(**fields)
+        record = replace(Embedding(None), **{key: features[key] for key in names if key in features})
     else:
         record = features if isinstance(features, Embedding) else Embedding(features)
     record = replace(record, **{name: value for name, value in given.items() if value is not None})
@@ -49,9 +48,10 @@ def as_record(features: Any, labelled: bool = True, known_features: Sequence[str
     for name, matrix in {"logits": logits, **layers}.items():
         if matrix is not None and len(matrix) != len(rows):
             raise InputError(f"{name} has {len(matrix)} rows, and features {len(rows)}")
-    one_a_row = [name for name in ROW_FIELDS if name not in ("features", "logits")]
-    columns = {name: as_column(getattr(record, name), name, len(rows)) for name in one_a_row}
-    return replace(record, features=rows, logits=logits, layers=layers, **columns)
+    for name in ROW_FIELDS:
+        if name not in ("features", "logits") and (values := getattr(record, name)) is not None:
+            setattr(record, name, as_column(values, name, len(rows)))
+    return replace(record, features=rows, logits=logits, layers=layers)
 
 
 def _as_frame(values: Any) -> Any:
@@ -69,7 +69,7 @@ def _as_frame(values: Any) -> Any:
     return values if hasattr(values, "iloc") else None
 
 
-def _matrix(values: Any, name: str, columns: Any = None) -> tuple[Array, Any]:
+def _matrix(values: Array, name: str, columns: Sequence[str] | None = None) -> tuple[Array, Sequence[str] | None]:
     """With its columns' names. A vector is one row, and an empty list none. No columns mark absent features."""
     if (frame := _as_frame(values)) is not None:
         from latent_ood.io.cells import as_matrix
@@ -84,10 +84,8 @@ def _matrix(values: Any, name: str, columns: Any = None) -> tuple[Array, Any]:
     return matrix, columns if columns is not None and len(set(columns)) == matrix.shape[1] else None
 
 
-def as_column(values: Any, name: str, count: int) -> Any:
-    """One value a row, none missing: numbers or text. None stays None."""
-    if values is None:
-        return None
+def as_column(values: object, name: str, count: int) -> np.ndarray:
+    """One value a row, none missing: numbers or text."""
     # As objects, or NumPy would turn a NaN among strings into the text "nan".
     column: Any = np.array(values, object) if isinstance(values, list | tuple) else as_array(values, name)
     column = column[:, 0] if column.shape == (count, 1) else column
