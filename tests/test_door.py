@@ -82,6 +82,14 @@ def test_a_binary_classifiers_probability_and_certain_ones():
     assert detector.is_outlier(logits=[[1, 0, 0, 0], [0.3, 0.3, 0.4, 0]]).tolist() == [False, True]
 
 
+def test_an_estimate_of_accuracy_refuses_a_lone_column_of_probabilities_by_name():
+    lone, labels = REFERENCE.logits[:, 0] - 1, REFERENCE.labels == "a"
+    with pytest.raises(ValueError, match=r"^source_logits is one column within"):
+        lo.estimate_accuracy(lone, special.expit(lone), labels)
+    with pytest.raises(ValueError, match=r"^logits is one column within"):
+        lo.estimate_accuracy(special.expit(lone), lone, labels)
+
+
 def test_logits_that_only_resemble_probabilities_stay_logits():
     cosines, detector = np.random.default_rng(0).random((200, 4)), lo.fit_detector("max_logit", logits=REFERENCE.logits)
     for rows in (cosines, [[0.5, 0.2, 0.2, 0.101]], [[0.5, 0.2, 0.2, 0.101]] * 9, np.zeros((9, 4))):

@@ -66,36 +66,45 @@ def test_a_csv_of_numbers_alone(tmp_path, write):
 
 
 @pytest.mark.parametrize(
-    ("content", "message", "remedy"),
+    ("content", "message", "remedy", "features"),
     [
-        (CLEAN.encode("cp1252"), "--encoding", {"encoding": "cp1252"}),
-        (b"0.5,0.25,1\n0.7,0.5,2\n", "column 3 holds whole numbers", {"choices": {"labels": "3"}}),
-        (b"no,a,b\n1,0.5,0.25\n2,0.7,0.5\n", "--ids=no", {"choices": {"features": "2-"}}),
-        (b"0,1,2\n5,3,1\n", "headings or data", {"header": True}),
-        (b"a,b\n0.5,0.1\n0.2,x\n", "column b holds 'x'", None),
-        (b"id,a\nx,0.5\nTotal,0.5\n", "called Total", None),
-        (b"a,b,site\n0.5,0.1,1st\n0.2,0.3,2nd\n", "column site holds '1st'", {"choices": {"groups": "site"}}),
-        (b"a;b\n1,234;5,678\n", "thousands", None),
-        ("a;b\n−1,234;5,678\n".encode(), "thousands", None),
-        (b"a,b\n0.5,0.1\n\n0.2,#N/A\n", r"row 1 \(line 4\), column b holds '#N/A'", None),
-        (b"a,b\n0.5,0.1\n0.2\n", r"row 1 \(line 3\) has no value in column b", None),
-        (b"a,b\n0.5,0.1\n0.2,inf\n", "infinity in row 1", None),
-        (
-            b"a,b,label\n0.5,0.1,x\n0.2,0.3,\n",
-            "labels has no value in row 1",
-            {"choices": {"labels": "none", "features": "a,b"}},
-        ),
-        (b"", "empty", None),
-        (b"400,450,500\n0.5,0.1,0.3\n0.2,0.7,0.4\n", "headings or data", {"header": True}),
-        (b'0.5,"1,174.7"\n0.2,"2,000.5"\n0.3,"3,100.5"\n', "save plain numbers", None),
-        (b"a,1.2,2.6,,,,\nb,1.5,1.1,1.5,1.2,1.5,1.3\nc,2.5,1.1,1.5,1.2,1.5,1.3\n", "row 0 .* no value", None),
+        (CLEAN.encode("cp1252"), "--encoding", {"encoding": "cp1252"}, FEATURES),
+        (b"0.5,0.25,1\n0.7,0.5,2\n", "column 3 holds whole", {"choices": {"labels": "3"}}, [[0.5, 0.25], [0.7, 0.5]]),
+        (b"no,a,b\n1,0.5,0.25\n2,0.7,0.5\n", "--ids=no", {"choices": {"features": "2-"}}, [[0.5, 0.25], [0.7, 0.5]]),
+        (b"0,1,2\n5,3,1\n", "headings or data", {"header": True}, [[5, 3, 1]]),
+        (b"0,1,2\n5,3,1\n", "headings or data", {"header": False}, [[0, 1, 2], [5, 3, 1]]),
+        (b"400,450,500\n0.5,0.1,0.3\n", "headings or data", {"header": True}, [[0.5, 0.1, 0.3]]),
+        (b"a,site\n0.5,1st\n0.2,2nd\n", "column site holds '1st'", {"choices": {"groups": "site"}}, [[0.5], [0.2]]),
+        (b"a,label\n0.5,x\n0.2,\n", "labels has no value in row 1", {"choices": {"labels": "none"}}, [[0.5], [0.2]]),
     ],
 )
-def test_an_ambiguous_or_bad_csv_names_the_cause(tmp_path, content, message, remedy):
+@pytest.mark.filterwarnings("ignore:left out of the features")
+def test_an_ambiguous_csv_names_the_cause_and_is_read_with_the_remedy(tmp_path, content, message, remedy, features):
     (tmp_path / "x.csv").write_bytes(content)
     with pytest.raises(ValueError, match=rf"x\.csv: .*{message}"):
         read_features(tmp_path / "x.csv")
-    assert remedy is None or len(read_features(tmp_path / "x.csv", **remedy))
+    np.testing.assert_allclose(read_features(tmp_path / "x.csv", **remedy).features, features)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"a,b\n0.5,0.1\n0.2,x\n", "column b holds 'x'"),
+        (b"id,a\nx,0.5\nTotal,0.5\n", "called Total"),
+        (b"a;b\n1,234;5,678\n", "thousands"),
+        ("a;b\n−1,234;5,678\n".encode(), "thousands"),
+        (b"a,b\n0.5,0.1\n\n0.2,#N/A\n", r"row 1 \(line 4\), column b holds '#N/A'"),
+        (b"a,b\n0.5,0.1\n0.2\n", r"row 1 \(line 3\) has no value in column b"),
+        (b"a,b\n0.5,0.1\n0.2,inf\n", "infinity in row 1"),
+        (b"", "empty"),
+        (b'0.5,"1,174.7"\n0.2,"2,000.5"\n0.3,"3,100.5"\n', "save plain numbers"),
+        (b"a,1.2,2.6,,,,\nb,1.5,1.1,1.5,1.2,1.5,1.3\nc,2.5,1.1,1.5,1.2,1.5,1.3\n", "row 0 .* no value"),
+    ],
+)
+def test_a_bad_csv_names_the_cause(tmp_path, content, message):
+    (tmp_path / "x.csv").write_bytes(content)
+    with pytest.raises(ValueError, match=rf"x\.csv: .*{message}"):
+        read_features(tmp_path / "x.csv")
 
 
 def test_numbered_labels_and_logits_keep_their_numeric_order(tmp_path):
@@ -295,6 +304,13 @@ def test_a_folder_of_parquet_parts(tmp_path):
         read_features(tmp_path)
     (tmp_path / "a.PNG").touch()
     assert not holds_features(str(tmp_path))
+
+
+def test_an_index_that_starts_again_in_each_of_dasks_parts_is_no_id(tmp_path):
+    for number, part in enumerate((PLAIN[:3], PLAIN[3:])):
+        part.reset_index(drop=True).rename_axis("__null_dask_index__").to_parquet(tmp_path / f"part.{number}.parquet")
+    record = read_features(tmp_path)
+    np.testing.assert_equal((record.features, record.ids, record.logit_columns), (FEATURES, None, None))
 
 
 def test_the_folders_of_a_partitioned_table_are_columns(tmp_path):
