@@ -2,8 +2,8 @@
 
     python -m latent_ood.train --config=cifar10 --config.data.root=DATA --workdir=runs/cifar10
 
-It is meant for a GPU, and has not been run at full size. Each set is read from the first of its places below `DATA` that
-exists, and an OOD set with none is named as absent. `docs/benchmark.md` says where this differs from OpenOOD.
+It is meant for a GPU, and has not been run at full size. Each set is read from the first of its places below `DATA`
+that exists, and an OOD set with none is named as absent. `docs/benchmark.md` says where this differs from OpenOOD.
 """
 
 from ml_collections import ConfigDict

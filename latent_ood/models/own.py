@@ -81,6 +81,6 @@ class OwnNetwork(nn.Module):
         ):
             raise InputError(
                 f"{name_of(self.held.code)} must return (features, logits) or (features, logits, {{name: layer}}), "
-                f"with a row an image and {self.num_classes} logits; for {count} it gave {jax.tree.map(jnp.shape, parts)}"
+                f"with a row an image and {self.num_classes} logits, not {jax.tree.map(jnp.shape, parts)} for {count}"
             )
         return jax.tree.map(lambda x: x.astype(jnp.float32), outputs)
