@@ -33,17 +33,20 @@ class PackedModel(NamedTuple):
     arrays: dict[str, np.ndarray]
 
 
-class _Static:
-    """Any value as a static part of a pytree, equal only to itself."""
+class Static:
+    """Any value as a static part of a pytree. A number or text is equal to its like, and all else only to itself."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Static) and self.value is other.value
+        return isinstance(other, Static) and self._key() == other._key()
 
     def __hash__(self) -> int:
-        return id(self.value)
+        return hash(self._key())
+
+    def _key(self) -> Any:
+        return repr(self.value) if np.isscalar(self.value) else id(self.value)
 
 
 @pytree
@@ -74,12 +77,15 @@ class Embedding:
     def __len__(self) -> int:
         return len(self.features)
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[_Static, ...]]:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.features, dtype, copy=copy)
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Static, ...]]:
         values = tuple(getattr(self, each.name) for each in fields(self))
-        return values[:3], tuple(map(_Static, values[3:]))
+        return values[:3], tuple(map(Static, values[3:]))
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[_Static, ...], leaves: tuple[Any, ...]) -> "Embedding":
+    def tree_unflatten(cls, static: tuple[Static, ...], leaves: tuple[Any, ...]) -> "Embedding":
         return cls(*leaves, *(each.value for each in static))
 
     def matrices(self) -> dict[str, Array]:

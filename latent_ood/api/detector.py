@@ -2,23 +2,25 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from latent_ood.calibration.thresholds import discoveries
+from latent_ood.detectors import OWN, own
 from latent_ood.detectors.parts import Attachments, Fitted, Settings
 from latent_ood.detectors.scoring import Decisions, compiled_decide, decide
 from latent_ood.devices import is_jax, is_on_device, is_traced, jax_arrays, placed_like, pytree, use_jax
 from latent_ood.embedding import Embedding
-from latent_ood.errors import InputError
+from latent_ood.errors import InputError, named_as
 from latent_ood.files import as_path
-from latent_ood.io import detector_folder
+from latent_ood.io import detector_folder, own_detector
 from latent_ood.io.arrays import as_array
 from latent_ood.io.detector_input import as_inputs
 from latent_ood.kernels.arrays import Array, namespace
+from latent_ood.plugins import is_plain
 
 
 @pytree
@@ -53,7 +55,7 @@ class Detector:
 
     @property
     def method(self) -> str:
-        return self.settings.method
+        return self.settings.method.removeprefix(OWN)
 
     @property
     def alpha(self) -> float:
@@ -97,7 +99,12 @@ class Detector:
         if self.settings.has_model and self.attached.model is None:
             raise InputError("this detector left its model behind when it passed through JAX; save the original")
         self._require_single()
-        detector_folder.write(as_path(path), (self.settings, self.fitted, self.calibration, self.attached))
+        fitted, attached = self.fitted, self.attached
+        if self.settings.is_own:
+            attached = replace(attached, options={name: x for name, x in attached.options.items() if is_plain(x)})
+            with named_as(f"{self.method} cannot be saved"):
+                fitted = fitted._replace(state=own_detector.described(fitted.state, fitted.head, attached.options))
+        detector_folder.write(as_path(path), (self.settings, fitted, self.calibration, attached))
 
     def checked(self, features: Any, logits: Any = None, labelled: bool = False) -> Embedding:
         """The inputs as the method takes them."""
@@ -107,15 +114,24 @@ class Detector:
         """Of checked inputs: on a device if they or the detector are there, and otherwise on the host."""
         self._require_single()
         rows = Embedding(inputs.features, inputs.logits, inputs.layers)
-        if (given := _first_jax_array(rows)) is not None or any(map(is_on_device, self._jax_arrays)):
+        given, method = _first_jax_array(rows), self.settings.method
+        if self.settings.is_own:
+            has_jax = given is not None or bool(self._jax_arrays)
+            in_jax = has_jax and own.can_trace(own.score, self.fitted.state, replace(rows, head=self.fitted.head))
+        else:
+            in_jax = given is not None or any(map(is_on_device, self._jax_arrays))
+        if in_jax:
             use_jax()
-            found = compiled_decide(self.method, wanted)(rows, self._beside(given))
+            found = compiled_decide(method, wanted)(rows, self._beside(given))
             if given is None and not is_traced(found.score):
                 found = Decisions(*(x if x is None else np.asarray(x) for x in found))
+        elif is_traced(given) or any(map(is_traced, self._jax_arrays)):
+            raise InputError(f"JAX cannot trace the score of {self.method}, so call it outside jit, vmap and grad")
         else:
-            found = decide(self.method, wanted, rows, self._on_host)
+            found = decide(method, wanted, rows if given is None else own.host_copy(rows), self._on_host)
         if not is_traced(found.score) and not (finite := np.isfinite(np.asarray(found.score))).all():
-            raise InputError(f"row {finite.argmin()} is too large for {self.method} to score")
+            fault = "gets NaN or infinity from {}" if self.settings.is_own else "is too large for {} to score"
+            raise InputError(f"row {finite.argmin()} {fault.format(self.method)}")
         ids = self.attached.reference_ids
         return found._replace(
             predicted_class=_named(found.predicted_class, self.settings.classes),
@@ -182,6 +198,19 @@ def _named(numbers: Array, names: Any) -> Array:
     return namespace(numbers).asarray(names)[numbers] if _fits_jax(names) else numbers
 
 
-def load_detector(path: str | os.PathLike[str]) -> Detector:
-    """Opens what `Detector.save` or `detect fit` wrote. It runs no code from the folder."""
-    return Detector(*detector_folder.read(as_path(path)))
+def load_detector(path: str | os.PathLike[str], method: Any = None) -> Detector:
+    """Opens what `Detector.save` or `detect fit` wrote. It runs no code from the folder, nor any that it names.
+
+    So a detector of your own needs its `method` again, which must score as it did.
+    """
+    detector = Detector(*detector_folder.read(as_path(path)))
+    name, fitted = detector.method, detector.fitted
+    if not detector.settings.is_own:
+        if method not in (None, name):
+            raise InputError(f"{path} holds the built-in {name}, which takes no other method")
+        return detector
+    if method is None:
+        raise InputError(f"{path} holds your own {name}, but not its code: give method=, or --method=FILE.py:NAME")
+    with named_as(f"the method is not the {name} that {path} was calibrated with"):
+        state = own_detector.restored(fitted.state, fitted.head, detector.attached.options, method)
+    return replace(detector, fitted=fitted._replace(state=state))

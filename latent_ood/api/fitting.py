@@ -11,8 +11,8 @@ from latent_ood.api.detector import Detector
 from latent_ood.calibration.held_out import Split, given_part, group_numbers, held_out_part
 from latent_ood.calibration.scales import Scales
 from latent_ood.calibration.thresholds import ties_raised
-from latent_ood.detectors import find_method, parse_method
-from latent_ood.detectors.common import option
+from latent_ood.detectors import OWN, find_method, own, parse_method
+from latent_ood.detectors.common import State, option
 from latent_ood.detectors.parts import Attachments, Fitted, Settings, as_tuple
 from latent_ood.detectors.scoring import fit_state, strata_of
 from latent_ood.embedding import Embedding
@@ -20,12 +20,15 @@ from latent_ood.errors import InputError, named_as
 from latent_ood.io.detector_input import as_inputs, as_reference, labelled_source, on_one_device
 from latent_ood.kernels.knn import Index
 from latent_ood.kernels.moments import class_means
-from latent_ood.kernels.rows import unit_rows
+from latent_ood.kernels.rows import sampled_rows, unit_rows
 from latent_ood.parallel import plain_blas
+from latent_ood.plugins import name_of
+
+_PROBE_ROWS = 32  # by whose scores a saved detector knows the user's code again
 
 
 def fit_detector(
-    method: str,
+    method: Any,
     features: Any = None,
     *,
     labels: Any = None,
@@ -43,7 +46,8 @@ def fit_detector(
     """Fits a detector that flags at most `alpha` of new in-distribution data, in expectation.
 
     Args:
-        method: a name, or a name with options as in "mahalanobis:normalize".
+        method: a name, or a name with options as in "mahalanobis:normalize". Or your own: any object or class with
+            `fit(features)` and `score(features)`, or with `fit(reference)` and `score(state, inputs)`.
         features: [n, width], a DataFrame, a dict of these arguments, or the record that `embed` returns. JAX arrays on
             an accelerator are fitted there, in float32.
         labels: a class for each row. -1 or -100 beside other classes means that the row has none.
@@ -58,27 +62,34 @@ def fit_detector(
         threshold_rule: "algorithm1" takes the shift paper's threshold for `knn`, which promises no rate.
         options: the method's own, such as `k`.
     """
-    method, written = parse_method(method)
-    module, _ = find_method(method, options := written | options), option("alpha", alpha, 0, 1)
+    name, options = checked_method(method, options)
+    module, _ = find_method(name), option("alpha", alpha, 0, 1)
     alpha = float(str(alpha) if isinstance(alpha, np.floating) else alpha)  # as a float32, 0.01 is a little less
     seed, remembered = option("seed", seed, -1, 2**32, whole=True), getattr(module, "REMEMBERS", None)
     if threshold_rule not in ("conformal", "algorithm1"):
         raise InputError(f"threshold_rule must be conformal or algorithm1, not {threshold_rule!r}")
-    if threshold_rule == "algorithm1" and (method != "knn" or calibration is not None or per_class):
+    if threshold_rule == "algorithm1" and (name != "knn" or calibration is not None or per_class):
         raise InputError("Algorithm 1 is one threshold for knn, from the reference itself and no calibration")
     given = {"labels": labels, "logits": logits, "groups": groups, "head": head, "classes": classes}
-    whole, settings = as_reference(Settings(method, alpha, threshold_rule), features, **given)
+    whole, settings = as_reference(Settings(name, alpha, threshold_rule), features, **given)
+    if per_class and not whole.has_logits and (whole.labels is None or "features" not in whole.matrices()):
+        raise InputError("thresholds per class need labels, logits or head")
 
     if threshold_rule == "algorithm1":
         split = Split(whole, replace(whole, groups=None, labels=None))
     elif calibration is None:
-        split = held_out_part(whole, alpha, seed, _classes_of_rows(whole) if per_class else None, remembered)
+        split = held_out_part(whole, alpha, seed, per_class, remembered)
     else:
         with named_as("calibration"):
             others = on_one_device(as_inputs(settings, whole.head, calibration, None, True))
             split = given_part(whole, others, alpha, seed, remembered)
     with plain_blas() if whole.features.shape[1] < 1024 else nullcontext():  # small factorizations gain nothing
-        fitted = Fitted(fit_state(method, split.reference, **options), whole.head)
+        if module is own:
+            probe = own.host_copy(split.items[sampled_rows(len(split.items), _PROBE_ROWS)])
+            state = State(own.fit(split.reference, method, options), probe=[probe.features, probe.logits, probe.layers])
+        else:
+            state = fit_state(name, split.reference, **options)
+    fitted = Fitted(state, whole.head)
     if per_class:
         names, means = _classes_to_calibrate(split.reference, settings)
         settings, fitted = settings._replace(threshold_classes=as_tuple(names)), fitted._replace(class_means=means)
@@ -86,7 +97,7 @@ def fit_detector(
     with named_as("calibration") if calibration is not None else nullcontext():
         held_out = _calibration(Detector(settings, fitted, {}), split)
     fitted = fitted._replace(scales=Scales.of(settings, **held_out))
-    if method == "knn" and held_out["scores"].max() < 1e-3:
+    if name == "knn" and held_out["scores"].max() < 1e-3:
         warnings.warn(
             "the calibration rows are all but copies of reference rows, so most new data may be flagged", stacklevel=2
         )
@@ -95,26 +106,28 @@ def fit_detector(
     return Detector(settings, fitted, held_out, attached)
 
 
+def checked_method(method: Any, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Its name in `Settings`, and the options with any that are written after the name."""
+    if not isinstance(method, str):
+        own.instance_of(method, options)
+        return OWN + name_of(method), options
+    name, written = parse_method(method)
+    find_method(name, options)
+    return name, written | options
+
+
 def _calibration(detector: Detector, split: Split) -> dict[str, np.ndarray]:
-    def scores(rows: Embedding, groups: np.ndarray) -> np.ndarray:
+    def scores(rows: Embedding, groups: np.ndarray | None = None) -> np.ndarray:
         if detector.settings.threshold_rule == "algorithm1":
             return np.asarray(find_method(detector.method).leave_one_out(detector.fitted.state), float)
-        return ties_raised(np.asarray(detector.decisions_of(rows, ("score",)).score, float), groups)
+        return ties_raised(detector.decisions_of(rows, ("score",)).score, groups)
 
     def strata(rows: Embedding) -> np.ndarray:
         return np.asarray(strata_of(detector.fitted, rows, len(detector.settings.threshold_classes or [None])), int)
 
     items, rows, groups = split.items, split.rows, group_numbers(split.items)
-    by_row = {"row_scores": scores(rows, np.arange(len(rows))), "row_strata": strata(rows)} if rows else {}
+    by_row = {"row_scores": scores(rows), "row_strata": strata(rows)} if rows else {}
     return {"scores": scores(items, groups), "groups": groups, "strata": strata(items)} | by_row
-
-
-def _classes_of_rows(record: Embedding) -> np.ndarray:
-    if record.labels is not None:
-        return record.labels
-    if not record.has_logits:
-        raise InputError("thresholds per class need labels, logits or head")
-    return np.asarray(record.need("logits").argmax(1))
 
 
 def _classes_to_calibrate(reference: Embedding, settings: Settings) -> tuple[Any, Index | None]:
@@ -123,5 +136,4 @@ def _classes_to_calibrate(reference: Embedding, settings: Settings) -> tuple[Any
         labelled = reference.labelled()
         names, _, means = class_means(unit_rows(labelled.features), labelled.labels)
         return names, Index(means.astype(np.float32))
-    _classes_of_rows(replace(reference[:0], labels=None))
     return settings.classes or range(reference[:0].need("logits").shape[1]), None

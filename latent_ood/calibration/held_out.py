@@ -29,10 +29,8 @@ def group_numbers(record: Embedding) -> np.ndarray:
     return np.arange(len(record)) if record.groups is None else np.unique(record.groups, return_inverse=True)[1]
 
 
-def held_out_part(
-    record: Embedding, alpha: float, seed: int, classes: np.ndarray | None, remembered: str | None
-) -> Split:
-    """Leaves a fifth of the items out of the fit, or as many as `alpha` needs; with `classes`, of each class."""
+def held_out_part(record: Embedding, alpha: float, seed: int, per_class: bool, remembered: str | None) -> Split:
+    """Leaves a fifth of the items out of the fit, or as many as `alpha` needs; if `per_class`, of each class."""
     needed, rng = calibration_size(alpha), np.random.RandomState(seed)
     fewest = needed + needed // 10 + 1
     copies = find_copies([record], remembered) if record.groups is None else None
@@ -58,12 +56,13 @@ def held_out_part(
             "outliers may be missed; raise alpha, or give calibration",
             stacklevel=3,
         )
-    if classes is None and count >= fewest:
+    if not per_class and count >= fewest:
         chosen = order[: max(needed, math.floor(_HELD_OUT_SHARE * count))]
-    elif classes is None:  # half of the items, or as many as hold the rows that `alpha` needs
+    elif not per_class:  # half of the items, or as many as hold the rows that `alpha` needs
         sizes = np.bincount(items[np.unique(distinct, return_index=True)[1]])[order]
         chosen = order[: np.clip(1 + np.searchsorted(sizes.cumsum(), needed), count // 2, count - 1)]
     else:
+        classes = np.asarray(record.need("logits").argmax(1)) if record.labels is None else record.labels
         # With a margin, since rows are calibrated by the class that they are assigned, and some are assigned another.
         owns = (order[np.isin(order, items[classes == name])] for name in np.unique(classes))
         chosen = np.concatenate(

@@ -70,7 +70,8 @@ class ConformalScale(NamedTuple):
 
 
 def conformal_threshold(scores: np.ndarray, alpha: float, groups: np.ndarray | None = None) -> float:
-    return ConformalScale.of(scores, groups).threshold(alpha)
+    """The threshold of a detector that is calibrated on these scores."""
+    return ConformalScale.of(ties_raised(scores, groups), groups).threshold(alpha)
 
 
 def discoveries(p_values: np.ndarray, fdr: float, calibration_count: int) -> np.ndarray:
@@ -111,11 +112,12 @@ def cross_fitted_thresholds(
     return thresholds
 
 
-def ties_raised(scores: np.ndarray, groups: np.ndarray) -> np.ndarray:
+def ties_raised(scores: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
     """A score that several items share, as a blank image's, will come again, and another device may round it upward.
 
     Such scores are raised by a few roundings, or a threshold on one of them would flag every later copy.
     """
-    order = np.argsort(scores)
-    shared = scores[order][1:][(np.diff(scores[order]) == 0) & (np.diff(groups[order]) != 0)]
+    order = np.argsort(scores := np.asarray(scores, float))
+    items = order if groups is None else groups[order]
+    shared = scores[order][1:][(np.diff(scores[order]) == 0) & (items[1:] != items[:-1])]
     return scores + np.isin(scores, shared) * 2.0**-18 * np.maximum(np.abs(scores), 0.25)

@@ -30,10 +30,13 @@ METHODS = (
     "react",
     "scale",
 )
+OWN = "own:"  # before the name of a user's own detector, which no name of ours can then equal
 
 
 def find_method(name: str, options: Any = ()) -> ModuleType:
     """Imports it only now, since some methods need JAX and most commands need one method."""
+    if name.startswith(OWN):
+        return importlib.import_module(f"{__name__}.own")
     if name not in METHODS:
         raise InputError(f"unknown method {name!r}; choose from {', '.join(METHODS)}")
     module = importlib.import_module(f"{__name__}.{name}")

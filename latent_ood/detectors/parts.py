@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from latent_ood.detectors import OWN
 from latent_ood.detectors.common import State
 from latent_ood.embedding import Head, PackedModel
 from latent_ood.kernels.knn import Index
@@ -29,6 +30,10 @@ class Settings(NamedTuple):
     logit_columns: Names = None
     logits_form: str | None = None  # as they were given; None in format 1, which took them as they came
     has_model: bool = False
+
+    @property
+    def is_own(self) -> bool:
+        return self.method.startswith(OWN)
 
 
 class Fitted(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from latent_ood.detectors import find_method
+from latent_ood.detectors import OWN, find_method
 from latent_ood.detectors.common import State
 from latent_ood.detectors.parts import Fitted
 from latent_ood.devices import is_traced, use_jax
@@ -87,4 +87,6 @@ def compiled_decide(method: str, wanted: tuple[str, ...]) -> Callable[[Embedding
         with full_precision(usable):
             return decide(method, wanted, inputs, fitted, usable)
 
-    return jax.jit(partial(over_devices, on_one_device))
+    # A user's code is run as it is: once compiled, it would keep the globals that it read for an earlier detector.
+    program = partial(over_devices, on_one_device)
+    return program if method.startswith(OWN) else jax.jit(program)

@@ -67,6 +67,8 @@ def write(folder: Path, parts: Parts) -> None:
             return {
                 key: stored(item) for key, item in (value if isinstance(value, Mapping) else value._asdict()).items()
             }
+        if isinstance(value, list):
+            return list(map(stored, value))
         return value.item() if isinstance(value, np.generic) else value
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -115,6 +117,11 @@ def read(folder: Path) -> Parts:
     )
 
 
+def read_model(folder: Path) -> PackedModel | None:
+    """It needs no code of a user's own detector."""
+    return read(folder)[-1].model
+
+
 def _checksums(description: dict[str, Any], data: Path, names: Iterable[str]) -> dict[str, str]:
     found = {MARKER: hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()}
     for name in sorted(names):
@@ -126,7 +133,7 @@ def _checksums(description: dict[str, Any], data: Path, names: Iterable[str]) ->
 def _restored(description: dict[str, Any], data: Path) -> dict[str, Any]:
     def restored(value: Any) -> Any:
         if not isinstance(value, dict):
-            return value
+            return list(map(restored, value)) if isinstance(value, list) else value
         if "$index" in value:
             return Index(np.asarray(np.load(data / f"index{value['$index']:d}.npy", mmap_mode="r")))
         return small[str(value["$array"])] if "$array" in value else {key: restored(x) for key, x in value.items()}
@@ -146,7 +153,9 @@ def _fields(settings: Settings, fitted: Fitted, calibration: dict[str, Any], att
         "widths": dict(settings.widths),
         "logits_form": settings.logits_form,
         "classes": None if settings.classes is None else np.array(settings.classes),
-        "state": {name: x if isinstance(x, Index) else np.asarray(x) for name, x in fitted.state.items()},
+        "state": {
+            name: np.asarray(x) if isinstance(x, int | tuple | np.generic) else x for name, x in fitted.state.items()
+        },
         "head": fitted.head,
         "calibration": calibration | ({} if fitted.class_means is None else {"means": fitted.class_means}),
     }
@@ -154,7 +163,7 @@ def _fields(settings: Settings, fitted: Fitted, calibration: dict[str, Any], att
 
 def _parts(fields: dict[str, Any]) -> Parts:
     def as_setting(value: Any) -> Any:
-        if isinstance(value, Index) or value.dtype.kind == "f":
+        if not isinstance(value, np.ndarray) or value.dtype.kind == "f":
             return value
         return as_tuple(value) if value.ndim else value.item()
 
