@@ -17,14 +17,12 @@ from weights import write_weights
 
 import latent_ood as lo
 from latent_ood.data import photos
+from latent_ood.experiment.runner import Experiment, training_record
 from latent_ood.io.decoding import read_image
 from latent_ood.io.images import PhotoPreprocessing
 from latent_ood.report.page import Table, frame, write_page
-from latent_ood.settings import load_config
-from latent_ood.studies.open_set.methods import methods_of
-from latent_ood.studies.open_set.sets import load_data
-from latent_ood.studies.open_set.study import prepare
-from latent_ood.studies.schema import finalize
+from latent_ood.settings import finalize, load_config
+from latent_ood.studies.open_set import study
 from latent_ood.workdir import Workdir
 
 CLASSES = ["beach", "<b>$x$ & _y", "golfcourse", "river", "runway"]
@@ -48,11 +46,15 @@ def scenes(tmp_path_factory):
 
 def loaded(root, **overrides):
     config = finalize(load_config("ucm:1"), SETTING | {"data.root": str(root), "data.size": "32"} | overrides)
-    return load_data(config)
+    return study.load_data(config)
+
+
+def prepare(config, workdir):
+    return Experiment(study, config, workdir, study.load_data(config))
 
 
 def ids(data, part):
-    return set(data.images.ids[data.rows[part]])
+    return set(data.sets[part].ids)
 
 
 def test_settings_divide_the_21_classes(shared_data):
@@ -112,7 +114,7 @@ def test_a_zip_and_prepared_tfds_give_the_folders_images(scenes, tmp_path, monke
     builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     expected = loaded(scenes)
     for source in ("tfds:uc_merced", shutil.make_archive(tmp_path / "ucm", "zip", scenes.parent)):
-        assert loaded(source).record() == expected.record()
+        assert training_record(loaded(source)) == training_record(expected)
         assert ids(loaded(source), "test") == ids(expected, "test")
 
 
@@ -126,7 +128,7 @@ def test_a_zip_and_prepared_tfds_give_the_folders_images(scenes, tmp_path, monke
         ({"methods": "knn:k=500"}, "k=500"),
         ({"data.test_share": "0.01"}, "too few"),
         ({"data.root": "nowhere"}, "latent_ood.download ucmerced"),
-        ({"methods": "kmeans"}, "takes subspace"),
+        ({"methods": "kmeans"}, "unknown method"),
     ],
 )
 def test_bad_settings(scenes, tmp_path, overrides, message):
@@ -139,8 +141,8 @@ def test_bad_settings(scenes, tmp_path, overrides, message):
 def test_from_scratch_best_takes_the_stage_before_the_last(scenes, tmp_path, backbone, stage):
     own = {"data.root": str(scenes), "data.size": "32", "model.backbone": backbone, "model.weights": "none"}
     config = finalize(load_config("ucm:1"), SETTING | own)
-    prepare(config, Workdir(tmp_path))
-    assert methods_of(config)["best"].options["layers"] == {"features": 1, stage: 2}
+    [best] = prepare(finalize(config, {"methods": "best"}), Workdir(tmp_path)).methods["subspace"]
+    assert best.options["layers"] == {"features": 1, stage: 2}
 
 
 def test_classes_may_hold_folders_or_lie_in_groups(scenes, tmp_path):
@@ -151,7 +153,7 @@ def test_classes_may_hold_folders_or_lie_in_groups(scenes, tmp_path):
     (grouped / "Images/water").mkdir()
     for name in ("beach", "river"):
         (grouped / "Images" / name).rename(grouped / "Images/water" / name)
-    assert loaded(nested).record() == loaded(grouped).record() == loaded(scenes).record()
+    assert training_record(loaded(nested)) == training_record(loaded(grouped)) == training_record(loaded(scenes))
     for day in ("day0", "day1"):
         shutil.copy(scenes / "Images/river/river05.tif", nested / f"Images/river/{day}/1.tif")
     assert {"river/day0/1", "river/day1/1"} < ids(loaded(nested), "unknown")
@@ -162,9 +164,9 @@ def test_a_workdir_that_never_saw_its_classes_subfolders_keeps_its_split(scenes,
     shutil.copytree(scenes / "Images/runway", root / "Images/beach/more")
     own = {"data.root": str(root), "data.size": "32", "model.backbone": "resnet20", "model.weights": "none"}
     config, workdir = finalize(load_config("ucm:1"), SETTING | own | {"methods": "softmax"}), Workdir(tmp_path / "run")
-    assert len(prepare(config, workdir).data.images) == len(flat.images) + 20
-    workdir.write(config, flat.record(), np.empty(0))
-    assert prepare(config, workdir).record == flat.record()
+    assert len(prepare(config, workdir).data.train) == len(flat.train) + 14
+    workdir.write(config, training_record(flat), np.empty(0), {})
+    assert prepare(config, workdir).record == training_record(flat)
 
 
 def test_any_class_name_is_text_in_latex(tmp_path):
@@ -224,8 +226,8 @@ def test_class_names_stay_text_and_the_paper_stays_out_of_other_settings(finishe
 
 def test_best_is_the_public_detector_on_the_public_model(finished, scenes):
     model, data = lo.load_model(finished, seed=1), loaded(scenes)
-    train, test = (model.embed(data.pixels(part), value_range=(-1, 1)) for part in ("train", "test"))
-    detector = lo.fit_detector("layered_knn", train, labels=data.labels("train"), calibration=test, alpha=0.1)
+    train, test = (model.embed(data.sets[part].images, value_range=(-1, 1)) for part in ("train", "test"))
+    detector = lo.fit_detector("layered_knn", train, labels=data.train.labels, calibration=test, alpha=0.1)
     found = detector.score(model.embed(scenes / "Images/river"))
     np.testing.assert_allclose(found, np.load(finished / "scores.npz")["best/unknown"][1], rtol=1e-3)
     assert detector.is_outlier(model.embed(scenes / "Images/river")).mean() > 0.8
@@ -247,7 +249,7 @@ def test_images_to_scores_is_one_program_through_frozen_stages_and_views(finishe
 
 def test_evaluate_reuses_the_frozen_stages(finished, tmp_path, command, refusal):
     entries = {path: path.stat().st_mtime_ns for path in (finished / "cache/frozen").iterdir()}
-    assert len(entries) == len(CLASSES) * 2
+    assert len(entries) == len(CLASSES) * 2 * 2  # two sides of each class, and two views
     command(
         "evaluate", f"--workdir={finished}", f"--out={tmp_path}", "--config.methods=softmax", "--config.num_seeds=1"
     )

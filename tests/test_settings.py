@@ -1,7 +1,6 @@
 import pytest
 
-from latent_ood.settings import config_names, load_config
-from latent_ood.studies.schema import finalize
+from latent_ood.settings import config_names, finalize, load_config
 
 
 def test_sample_is_the_papers_recipe():
@@ -63,7 +62,7 @@ def test_config_file_with_an_argument(tmp_path):
     [
         (["--config=dmeo"], "no config 'dmeo'"),
         (["--config=demo", "stray"], "stray"),
-        (["--config=demo", "--config.num_seeds"], "needs a value"),
+        (["--config=demo", "--config.num_seeds"], "expected one argument"),
         (["--config=demo", "--config.num_seeds", "-1"], "at least 1"),
         (["--config=demo", "--config.analysis.alpha=0.001"], "at least 999"),
         (["--config=demo", "--config.optional.coil=nowhere"], "is not a folder"),

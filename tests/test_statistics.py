@@ -10,7 +10,7 @@ import latent_ood as lo
 from latent_ood.calibration.thresholds import algorithm1_threshold, conformal_threshold, cross_fitted_thresholds
 from latent_ood.metrics import mean_class_accuracy
 from latent_ood.parallel import usable_cores
-from latent_ood.studies.shift.analysis import choose_instances
+from latent_ood.studies.shift.study import choose_instances
 
 
 @pytest.mark.parametrize(("alpha", "count", "rank"), [(0.07, 1000, 930), (0.01, 10_000, 9900), (0.01, 150, 148)])

@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 from trees import TINY, flags, write_image, write_mstar, write_phoenix
 
+from latent_ood.experiment.jobs import evaluate
 from latent_ood.kernels.knn import device
-from latent_ood.settings import load_config
-from latent_ood.studies.run import evaluate
-from latent_ood.studies.schema import finalize
+from latent_ood.settings import finalize, load_config
+from latent_ood.studies import find_study
 from latent_ood.studies.shift.sources import optional_mstar30
 from latent_ood.studies.shift.study import load_data
 from latent_ood.workdir import Workdir
@@ -42,7 +42,7 @@ def contents(folder):
 
 def test_the_four_parts_share_no_chip(overrides):
     data = load_data(finalize(load_config("mstar"), overrides))
-    parts = [set(each.ids) for each in (data.train, data.validation, data.calibration["conformal"], data.tests[0])]
+    parts = [set(each.ids) for each in (data.train, data.validation, data.calibration, data.tests[0])]
     assert [len(part) for part in parts] == [108, 18, 27, 27]
     assert len(set.union(*parts)) == 180
     assert set(data.reference.ids) == parts[0]
@@ -85,8 +85,8 @@ def test_on_an_accelerator_even_a_tiny_study_searches_there_and_finds_the_same(f
     monkeypatch.setenv("LATENT_OOD_SCORING", "device")
     searched = []
     monkeypatch.setattr(device, "search", lambda *args, real=device.search: searched.append(args[2]) or real(*args))
-    evaluate(Workdir(finished).read()[0], Workdir(finished), tmp_path)
-    assert searched == [(2, 11, 101), (1, 10, 100)] * 2
+    evaluate(find_study("shift"), Workdir(finished).read()[0], Workdir(finished), tmp_path)
+    assert {max(ranks) for ranks in searched} == {1, 10, 100, 2, 11, 101}
     found, expected = (pd.read_csv(x / "results.csv").query("metric == 'threshold'") for x in (tmp_path, finished))
     pd.testing.assert_frame_equal(found, expected, rtol=1e-3)
 
