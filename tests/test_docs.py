@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 from conftest import ROOT
 from latents import draw
 
@@ -30,6 +31,8 @@ def test_the_api_examples_run(tmp_path, monkeypatch):
     namespace = run_python("docs/api.md")
     assert namespace["detector"].is_outlier(namespace["queries"]).mean() < 0.1
     names = run_python("docs/accuracy.md")
+    truth, estimate = ((names["features"] @ names["means"].T).argmax(1) == names["labels"]).mean(), names["estimate"]
+    assert estimate.low < truth < estimate.high < estimate.low + 0.3 and estimate.value == pytest.approx(truth, abs=0.1)
 
 
 def test_the_jax_examples_run(tmp_path, monkeypatch):
