@@ -80,6 +80,9 @@ class Embedding:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.features, dtype, copy=copy)
 
+    def __jax_array__(self) -> Array:
+        return self.features
+
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Static, ...]]:
         values = tuple(getattr(self, each.name) for each in fields(self))
         return values[:3], tuple(map(Static, values[3:]))

@@ -13,6 +13,7 @@ from sklearn.preprocessing import normalize
 
 import latent_ood as lo
 from latent_ood.calibration.scales import Scales
+from latent_ood.calibration.thresholds import conformal_threshold
 from latent_ood.detectors.parts import Settings
 from latent_ood.io import detector_folder
 
@@ -28,6 +29,15 @@ def test_each_of_exchangeable_scores_in_turn_is_flagged_at_most_alpha_of_the_tim
     np.testing.assert_allclose(p_values, (scores >= scores[:, None]).mean(1))
     np.testing.assert_array_equal(flags, p_values <= alpha)
     assert flags.sum() <= alpha * len(scores) + 1e-9
+
+
+@pytest.mark.parametrize("groups", [None, (np.arange(300) // 3).astype(str)])
+def test_a_studys_threshold_is_a_detectors_even_on_a_tie(groups):
+    logits = draw(300, 2).logits + np.float32(10) * (np.arange(300) % 5 > 0)[:, None]
+    logits[::5, 0], logits[::5, 1:] = 1, -np.abs(logits[::5, 1:])  # a fifth of the rows share the highest score, -1
+    calibration = {"logits": logits, "groups": groups}
+    detector = lo.fit_detector("max_logit", logits=draw(200, 1).logits, calibration=calibration, alpha=0.1)
+    assert -1 < conformal_threshold(-logits.max(1), 0.1, groups) == detector.threshold < -0.9999
 
 
 def test_copies_are_held_out_together():

@@ -117,7 +117,7 @@ class Detector:
         given, method = _first_jax_array(rows), self.settings.method
         if self.settings.is_own:
             has_jax = given is not None or bool(self._jax_arrays)
-            in_jax = has_jax and own.can_trace(own.score, self.fitted.state, replace(rows, head=self.fitted.head))
+            in_jax = has_jax and own.is_in_jax(own.score, self.fitted.state, replace(rows, head=self.fitted.head))
         else:
             in_jax = given is not None or any(map(is_on_device, self._jax_arrays))
         if in_jax:
@@ -126,7 +126,7 @@ class Detector:
             if given is None and not is_traced(found.score):
                 found = Decisions(*(x if x is None else np.asarray(x) for x in found))
         elif is_traced(given) or any(map(is_traced, self._jax_arrays)):
-            raise InputError(f"JAX cannot trace the score of {self.method}, so call it outside jit, vmap and grad")
+            raise InputError(f"the score of {self.method} is not written in JAX, so call it outside jit, vmap and grad")
         else:
             found = decide(method, wanted, rows if given is None else own.host_copy(rows), self._on_host)
         if not is_traced(found.score) and not (finite := np.isfinite(np.asarray(found.score))).all():

@@ -85,8 +85,9 @@ def fit_detector(
             split = given_part(whole, others, alpha, seed, remembered)
     with plain_blas() if whole.features.shape[1] < 1024 else nullcontext():  # small factorizations gain nothing
         if module is own:
-            probe = own.host_copy(split.items[sampled_rows(len(split.items), _PROBE_ROWS)])
-            state = State(own.fit(split.reference, method, options), probe=[probe.features, probe.logits, probe.layers])
+            rows = own.host_copy(split.items[sampled_rows(len(split.items), _PROBE_ROWS)])
+            probe = {"features": rows.features, "logits": rows.logits, "layers": rows.layers}
+            state = State(own.fit(split.reference, method, options), probe=probe)
         else:
             state = fit_state(name, split.reference, **options)
     fitted = Fitted(state, whole.head)
@@ -109,7 +110,7 @@ def fit_detector(
 def checked_method(method: Any, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """Its name in `Settings`, and the options with any that are written after the name."""
     if not isinstance(method, str):
-        own.instance_of(method, options)
+        own.check(method, options)
         return OWN + name_of(method), options
     name, written = parse_method(method)
     find_method(name, options)

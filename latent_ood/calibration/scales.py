@@ -38,7 +38,7 @@ class Scales(NamedTuple):
         else:
             limits = [scale.threshold(settings.alpha, which) for scale, which in zip(scales, whose, strict=True)]
         return cls(
-            np.concatenate([np.append(scale.scores, np.inf) for scale in scales]),
+            np.concatenate([np.append(scale.scores, np.float64(np.inf)) for scale in scales]),
             np.concatenate([scale.levels for scale in scales]),
             np.cumsum([0, *(len(scale.levels) for scale in scales)]),
             np.array(limits),

@@ -1,5 +1,6 @@
 """A user's objects as a `State`, whose leaves are their arrays of numbers. All else in them is static."""
 
+from collections import OrderedDict
 from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -42,21 +43,21 @@ def from_state(state: State) -> list[Any]:
 
 def parts_of(value: Any, any_class: bool = False) -> dict[Any, Any] | None:
     """What a container, a namespace or a dataclass holds; with `any_class`, any object that is only its attributes."""
-    if (kind := type(value)) in (dict, list, tuple):
-        return value if kind is dict else dict(enumerate(value))
+    if (kind := type(value)) in (dict, OrderedDict, State, list, tuple):
+        return value if isinstance(value, dict) else dict(enumerate(value))
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return value._asdict()
     is_python = kind.__new__ is object.__new__ and (hasattr(value, "__dict__") or hasattr(kind, "__slots__"))
     if kind is SimpleNamespace or (is_python and (any_class or is_dataclass(kind))):
-        found = object.__getstate__(value)  # its `__dict__`, or that and its slots
+        found: Any = object.__getstate__(value)  # its `__dict__`, or that and its slots
         return {key: x for some in (found if isinstance(found, tuple) else [found]) for key, x in (some or {}).items()}
     return None
 
 
 def built(kind: Any, parts: dict[Any, Any]) -> Any:
     """The reverse of `parts_of`. It calls no `__init__`."""
-    if kind is dict:
-        return parts
+    if issubclass(kind, dict):
+        return kind(parts)
     if issubclass(kind, list | tuple):
         return getattr(kind, "_make", kind)(parts.values())
     value = kind.__new__(kind)

@@ -6,7 +6,9 @@ scikit-learn, and gets the feature matrix. The user's object lies in the `State`
 
 import copy
 import inspect
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -18,43 +20,48 @@ from latent_ood.detectors.objects import from_state, to_state
 from latent_ood.devices import is_jax, use_jax
 from latent_ood.embedding import Embedding, combine
 from latent_ood.errors import InputError
-from latent_ood.kernels.arrays import Array, full_precision, namespace
+from latent_ood.kernels.arrays import Array, namespace
 from latent_ood.plugins import name_of
 
 REMEMBERS = "directions"  # for all that we know
 
 
-def instance_of(code: Any, options: dict[str, Any]) -> Any:
-    """A new object that is free to change. A class takes the options, and otherwise `fit` must."""
-    if isinstance(code, type):
-        _require_options(code, lambda: inspect.signature(code).bind(**options))
-    method = code(**options) if isinstance(code, type) else code
-    if missing := [name for name in ("fit", "score") if not callable(getattr(method, name, None))]:
+def check(code: Any, options: dict[str, Any]) -> None:
+    """A class must take the options, and otherwise `fit` must."""
+    if missing := [name for name in ("fit", "score") if not callable(getattr(code, name, None))]:
         raise InputError(f"a method is a name, or has fit and score; {name_of(code)} has no {' and no '.join(missing)}")
-    if len(_required(method.score)) not in (1, 2):
-        raise InputError(f"{name_of(code)}.score must require (features) or (state, inputs)")
-    if isinstance(code, type):
-        return method
-    _require_options(code, lambda: inspect.signature(code.fit).bind_partial(None, **options))
-    return SimpleNamespace(fit=code.fit, score=code.score) if isinstance(code, ModuleType) else copy.deepcopy(code)
+    try:
+        if isinstance(code, type):
+            inspect.signature(code).bind(**options)
+        else:
+            inspect.signature(code.fit).bind_partial(None, **options)
+    except TypeError as error:
+        raise InputError(f"wrong options for {name_of(code)}: {error}") from error
+
+
+def copied(code: Any) -> Any:
+    try:
+        return SimpleNamespace(fit=code.fit, score=code.score) if isinstance(code, ModuleType) else copy.deepcopy(code)
+    except TypeError as error:
+        raise InputError(f"{name_of(code)} cannot be copied ({error}); give its class") from error
 
 
 def fit(reference: Embedding, code: Any, options: dict[str, Any]) -> State:
     """Its objects are the code as it was given, the fitted object, and any state that its `score` takes."""
 
     def fitted(rows: Embedding) -> State:
-        method, own_options = instance_of(code, options), {} if isinstance(code, type) else options
-        given = code if isinstance(code, type) else instance_of(code, {})
-        if len(_required(method.score)) == 2:
-            return to_state(given, method, method.fit(rows, **own_options))
-        returned = method.fit(rows.need("features"), **_labels_for(method.fit, rows, own_options), **own_options)
-        return to_state(given, returned if hasattr(returned, "score") else method)
+        method, keywords = (code(**options), {}) if isinstance(code, type) else (copied(code), options)
+        if (count := len(_required(method.score))) == 2:
+            return to_state(copied(code), method, method.fit(rows, **keywords))
+        if count != 1:
+            raise InputError(f"{name_of(code)}.score must require (features) or (state, inputs)")
+        returned = method.fit(rows.need("features"), **_labels_for(method.fit, rows, keywords), **keywords)
+        return to_state(copied(code), returned if hasattr(returned, "score") else method)
 
-    matrices = reference.matrices().values()
-    if any(map(is_jax, matrices)) and can_trace(lambda rows: score(fitted(rows), rows), reference):
-        with full_precision(*matrices):
-            return fitted(reference)
-    return fitted(host_copy(reference))
+    is_on_device = any(map(is_jax, reference.matrices().values()))
+    stays = is_on_device and is_in_jax(lambda rows: score(fitted(rows), rows), reference)
+    with _without_tf32():
+        return fitted(reference if stays else host_copy(reference))
 
 
 def score(state: State, inputs: Embedding) -> Array:
@@ -62,7 +69,8 @@ def score(state: State, inputs: Embedding) -> Array:
     if not len(inputs):  # which scikit-learn would refuse
         return xp.zeros(0)
     rows = host_copy(inputs) if xp is np else inputs
-    scores = xp.asarray(method.score(*learned, rows) if learned else method.score(rows.need("features")))
+    with _without_tf32():
+        scores = xp.asarray(method.score(*learned, rows) if learned else method.score(rows.need("features")))
     if scores.shape != (len(rows),) or not np.can_cast(scores.dtype, float):
         raise InputError(
             f"score must return one real number for each of {len(rows)} rows, not {scores.dtype} of shape "
@@ -71,18 +79,24 @@ def score(state: State, inputs: Embedding) -> Array:
     return scores
 
 
-def can_trace(function: Callable[..., Array], *arguments: Any) -> bool:
-    """Whether it is written in JAX. It computes nothing."""
+def is_in_jax(function: Callable[..., Array], *arguments: Any) -> bool:
+    """Whether JAX can trace it, and it drops no result of `sort`, which NumPy's arrays do in place and JAX's do not."""
     try:
-        use_jax().eval_shape(partial(function), *arguments)  # a new function, which no cache has seen
+        program = use_jax().make_jaxpr(partial(function))(*arguments).jaxpr  # a new function, which no cache has seen
     except Exception:  # NumPy's code can fail in any way, and a real fault shows again on the host
         return False
-    return True
+    used = {id(x) for values in (program.outvars, *(step.invars for step in program.eqns)) for x in values}
+    return all(id(step.outvars[0]) in used for step in program.eqns if step.params.get("name") == "sort")
 
 
 def host_copy(record: Embedding) -> Embedding:
     """The user's code may change its rows in place, or keep them."""
     return combine([record], np.concatenate)
+
+
+def _without_tf32() -> AbstractContextManager[Any]:
+    """The user's code may compute with JAX even on NumPy's arrays."""
+    return sys.modules["jax"].default_matmul_precision("highest") if "jax" in sys.modules else nullcontext()
 
 
 def _required(function: Callable[..., Any]) -> list[str]:
@@ -95,10 +109,3 @@ def _labels_for(fit: Callable[..., Any], rows: Embedding, options: dict[str, Any
     second = [name for name in list(inspect.signature(fit).parameters)[1:2] if name not in options]
     wanted = [*_required(fit), *(() if rows.labels is None else ("labels", "y"))]
     return {name: rows.need("labels") for name in second if name in wanted}
-
-
-def _require_options(code: Any, bind: Callable[[], Any]) -> None:
-    try:
-        bind()
-    except TypeError as error:
-        raise InputError(f"wrong options for {name_of(code)}: {error}") from error

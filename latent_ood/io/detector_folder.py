@@ -33,6 +33,7 @@ MARKER = "detector.json"
 
 _ARRAYS = "arrays-" + "[0-9a-f]" * 8
 _FILES = r"arrays\.npz|index\d+\.npy|\..*"
+_PLAIN_SETTINGS = ("method", "alpha", "threshold_rule", "logits_form", "columns", "logit_columns")
 _TUPLES: dict[str, Any] = {"head": Head, "model": PackedModel}
 
 Parts = tuple[Settings, Fitted, dict[str, Any], Attachments]  # the third is the calibration
@@ -148,10 +149,9 @@ def _fields(settings: Settings, fitted: Fitted, calibration: dict[str, Any], att
     if settings.threshold_classes is not None:
         calibration = calibration | {"names": np.array(settings.threshold_classes)}
     return {
-        **{name: getattr(settings, name) for name in ("method", "alpha", "threshold_rule", "columns", "logit_columns")},
+        **{name: getattr(settings, name) for name in _PLAIN_SETTINGS},
         **vars(attached),
         "widths": dict(settings.widths),
-        "logits_form": settings.logits_form,
         "classes": None if settings.classes is None else np.array(settings.classes),
         "state": {
             name: np.asarray(x) if isinstance(x, int | tuple | np.generic) else x for name, x in fitted.state.items()
@@ -169,16 +169,13 @@ def _parts(fields: dict[str, Any]) -> Parts:
 
     find_method(fields["method"])
     calibration = fields.pop("calibration")
+    plain: dict[str, Any] = {name: fields.pop(name, None) for name in _PLAIN_SETTINGS}  # format 1 lacks some
+    plain |= {name: as_tuple(plain[name]) for name in ("columns", "logit_columns")}
     settings = Settings(
-        fields.pop("method"),
-        fields.pop("alpha"),
-        fields.pop("threshold_rule"),
-        tuple(fields.pop("widths").items()),
+        **plain,
+        widths=tuple(fields.pop("widths").items()),
         classes=as_tuple(fields.pop("classes")),
         threshold_classes=as_tuple(calibration.pop("names", None)),
-        columns=as_tuple(fields.pop("columns")),
-        logit_columns=as_tuple(fields.pop("logit_columns", None)),
-        logits_form=fields.pop("logits_form", None),
         has_model=fields["model"] is not None,
     )
     state = State({name: as_setting(value) for name, value in fields.pop("state").items()})

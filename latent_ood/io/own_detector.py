@@ -16,7 +16,7 @@ from latent_ood.detectors.objects import built, from_state, parts_of, to_state
 from latent_ood.devices import is_jax, use_jax
 from latent_ood.embedding import Embedding, Head
 from latent_ood.errors import InputError
-from latent_ood.kernels.arrays import full_precision
+from latent_ood.kernels.knn import Index
 
 _CONTAINERS = {"dict": dict, "list": list, "tuple": tuple, "object": SimpleNamespace}
 
@@ -26,20 +26,20 @@ def described(state: State, head: Head | None, options: dict[str, Any]) -> State
     given, method, *learned = from_state(state)
     attributes = {name: x for name, x in (parts_of(method, True) or {}).items() if not callable(x)}
     objects = [_plain(each, True) for each in (attributes, *learned)]
-    stored = State(objects=objects, probe=_plain(state["probe"]), scores=_probe_scores(state, head))
+    probe = own.host_copy(Embedding(**state["probe"], head=head))
+    stored = State(objects=objects, probe=_plain(state["probe"]), scores=own.score(state, probe).astype(float))
     restored(stored, head, options, given)
     return stored
 
 
 def restored(stored: State, head: Head | None, options: dict[str, Any], code: Any) -> State:
     """It raises unless `code` then gives the stored scores, to the rounding of another machine."""
-    given = code if isinstance(code, type) else own.instance_of(code, {})
     try:
-        method = own.instance_of(code, options if isinstance(code, type) else {})
+        method = code(**options) if isinstance(code, type) else own.copied(code)
         attributes, *learned = map(_value, stored["objects"])
         method = built(type(method), (parts_of(method, True) or {}) | attributes)
-        state = State(to_state(given, method, *learned), probe=_value(stored["probe"]))
-        scores = _probe_scores(state, head)
+        state = State(to_state(own.copied(code), method, *learned), probe=_value(stored["probe"]))
+        scores = own.score(state, own.host_copy(Embedding(**state["probe"], head=head)))
     except Exception as error:  # the user's code can raise anything
         raise InputError(f"with only the stored arrays and plain values, the code fails: {error!r}") from error
     if not np.allclose(scores, stored["scores"], rtol=1e-4, atol=1e-3 * np.ptp(stored["scores"])):
@@ -47,23 +47,15 @@ def restored(stored: State, head: Head | None, options: dict[str, Any], code: An
     return state
 
 
-def _probe_scores(state: State, head: Head | None) -> np.ndarray:
-    rows = Embedding(*state["probe"], head=head)
-    with full_precision(*state["arrays"]):
-        return own.score(state, own.host_copy(rows)).astype(float)
-
-
 def _plain(value: Any, any_class: bool = False) -> Any:
-    if value is None or type(value) in (bool, int, float, str):
+    if value is None or type(value) in (bool, int, float, str, Index):
         return value
     is_array = isinstance(value, np.ndarray | np.generic) or is_jax(value)
     if is_array and getattr(value.dtype, "kind", "O") in "biufcSU":
-        return {
-            "kind": "jax" if is_jax(value) else "scalar" if np.isscalar(value) else "numpy",
-            "of": np.asarray(value),
-        }
+        kind = "jax" if is_jax(value) else "scalar" if np.isscalar(value) else "numpy"
+        return {"kind": kind, "of": np.asarray(value)}
     if (parts := parts_of(value := dict(value) if isinstance(value, Mapping) else value, any_class)) is None:
-        raise InputError(f"it holds a {type(value).__name__}, and only arrays and plain values are stored; use pickle")
+        raise InputError(f"it holds {type(value).__name__}, and only arrays and plain values are stored; use pickle")
     kind = "record" if isinstance(value, tuple) else "object"
     kind = type(value).__name__ if type(value) in (dict, list, tuple) else kind
     return {"kind": kind, "of": [[_plain(key), _plain(part)] for key, part in parts.items()]}
