@@ -3,8 +3,10 @@
 import dataclasses
 import json
 import pickle
+import re
 import shutil
 import sys
+import threading
 from types import ModuleType, SimpleNamespace
 from typing import NamedTuple
 
@@ -21,6 +23,7 @@ from sklearn.ensemble import IsolationForest
 from sklearn.neighbors import KernelDensity
 
 import latent_ood as lo
+from latent_ood.detectors import knn
 from latent_ood.io.detector_folder import read_model
 
 REFERENCE, HELD_OUT = draw(200, 1), draw(99, 2)
@@ -81,7 +84,7 @@ def fit_bank(reference, *, k=1):
 
 
 def score_bank(state, inputs):
-    return jax_distances(inputs.features, state.rows, state.k)
+    return jax_distances(jnp.asarray(inputs), state.rows, state.k)
 
 
 MODULE = ModuleType("bank")
@@ -152,13 +155,13 @@ def test_our_form_gets_the_whole_record(placed):
     np.testing.assert_allclose(fitted(tree, placed(REFERENCE)).score(placed(NEW)), distances(NEW), rtol=1e-5)
 
 
-def test_copies_are_held_out_together_and_each_class_keeps_the_rate():
+def test_copies_are_held_out_together_and_classes_get_the_thresholds_that_ours_get():
     noisy = draw(500, 1).features.repeat(4, 0) + np.random.default_rng(0).normal(0, 0.01, (2000, NEW.shape[1]))
     with pytest.warns(UserWarning, match="near copies of"):
         assert lo.fit_detector(Nearest, noisy, alpha=0.05).is_outlier(draw(1000, 2)).mean() < 0.1
-    detector, fresh = lo.fit_detector(Nearest, draw(4000, 1), alpha=0.1, per_class=True), draw(2000, 2)
-    flags = detector.is_outlier(fresh)
-    assert [flags[fresh.labels == name].mean() for name in NAMES] == pytest.approx([0.1] * 4, abs=0.06)
+    own, ours = (lo.fit_detector(method, draw(600, 1), alpha=0.1, per_class=True, k=2) for method in (knn, "knn"))
+    assert own.threshold == ours.threshold and list(own.threshold) == list(NAMES)
+    np.testing.assert_array_equal(own.p_value(NEW), ours.p_value(NEW))
 
 
 @pytest.mark.parametrize("form", IN_JAX)
@@ -190,6 +193,24 @@ def test_code_in_jax_never_leaves_the_device_and_other_code_says_that_it_must(mo
         jax.jit(fitted(Nearest).score)(NEW)
 
 
+def test_a_sort_in_place_is_numpys_although_jax_could_trace_it(placed):
+    def score(bank, inputs):
+        squares = ((inputs.features[:, None] - bank.rows) ** 2).sum(2)
+        squares.sort(axis=1)
+        return squares[:, 0] ** 0.5
+
+    detector = fitted(SimpleNamespace(fit=fit_bank, score=score), placed(REFERENCE))
+    np.testing.assert_allclose(detector.score(placed(NEW)), distances(NEW), rtol=1e-5)
+
+
+def test_the_example_in_the_docs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"features": draw(600, 1).features}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/detectors.md").read_text("utf-8"), re.DOTALL)[1], names)
+    flags = names["detector"].is_outlier(NEW)
+    assert flags[:30].mean() < 0.1 and flags[30:].mean() > 0.5
+
+
 def test_a_name_of_ours_is_never_taken_for_ours(tmp_path):
     def named_knn(factor):
         return SimpleNamespace(name="knn", fit=fit_bank, score=lambda state, x: factor * score_bank(state, x))
@@ -203,7 +224,7 @@ def test_a_name_of_ours_is_never_taken_for_ours(tmp_path):
     assert lo.load_detector(tmp_path / "own", named_knn(1)).method == "knn"
     for name, method, message in (
         ("own", None, "your own knn"),
-        ("own", "knn", "no fit"),
+        ("own", "knn", "fails"),
         ("ours", MODULE, "built-in"),
     ):
         with pytest.raises(lo.InputError, match=message):
@@ -253,7 +274,7 @@ class Active(Bank):
 @pytest.mark.parametrize(
     ("method", "message"),
     [
-        (Forest, "holds a IsolationForest"),
+        (Forest, "holds IsolationForest"),
         (Closure, "no attribute 'measure'"),
         (SimpleNamespace(fit=lambda x: Active(x.features, 1), score=lambda s, x: s.measure(x)), "attribute 'measure'"),
         (SimpleNamespace(fit=lambda _: [np.sum], score=lambda s, x: s[0](x.features, 1)), "only arrays and plain"),
@@ -311,6 +332,7 @@ def scoring(score):
         (scoring(lambda: 0), {}, r"must require \(features\) or \(state, inputs\)"),
         (IsolationForest(), {}, "IsolationForest has no score"),
         (None, {}, "no fit and no score"),
+        (Nearest(threading.Lock()), {}, "cannot be copied"),
         (Nearest, {"kk": 2}, "options for Nearest.*'kk'"),
         (Nearest(), {"k": 2}, "options for Nearest.*'k'"),
         (MODULE, {"kk": 2}, "options for bank.*'kk'"),

@@ -2,14 +2,30 @@
 
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from latent_ood.embedding import Embedding
+from latent_ood.errors import InputError
 from latent_ood.io.batches import Piece, as_batch
+from latent_ood.io.images import PhotoPreprocessing, find_levels
 from latent_ood.io.listing import Listing
 
 if TYPE_CHECKING:
     from latent_ood.trained.model import TrainedModel
+
+
+def model_for(reference: Listing | None, source: str | None, views: int | None, **choice: Any) -> "TrainedModel":
+    """`choice` is `load_model`'s. Levels that it leaves open are those of the reference."""
+    from latent_ood.trained.loading import load_model
+
+    if source is None:
+        raise InputError("images need --model: a workdir, or a hub name such as microsoft/resnet-50")
+    model = load_model(source, **choice)
+    prepare = model.preprocessing
+    if reference is not None and isinstance(prepare, PhotoPreprocessing) and prepare.levels is None:
+        prepare = prepare._replace(levels=find_levels(reference.files))
+    return replace(model.with_views(views), preprocessing=prepare, legacy_reading=False)
 
 
 def embedded(

@@ -1,39 +1,56 @@
 """From a detector and inputs on disk to `scores.csv`, and a page of the most outlying."""
 
-import csv
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from latent_ood.api.detector import Detector
+from latent_ood.api.detector import Detector, load_detector
 from latent_ood.detectors import knn
 from latent_ood.detectors.common import State
 from latent_ood.embedding import Embedding, combine
 from latent_ood.errors import InputError
-from latent_ood.files import spreadsheet_text
-from latent_ood.io.listing import Listing
+from latent_ood.files import replacing
+from latent_ood.io.listing import Listing, list_images
 from latent_ood.screening.images import embedded
 from latent_ood.screening.inputs import TableOptions, holds_features, listed
+from latent_ood.screening.outputs import Columns, require_free_outputs, write_scores
 
 _MOST_SAMPLED = 5000
 _MOST_NAMED = 10  # unreadable images, in the summary
 
 
-@dataclass(frozen=True)
-class Screened:
-    columns: dict[str, list[Any]]  # of scores.csv
-    listing: Listing | None  # if the inputs are images
-    sample: Embedding | None  # random inputs, if the detector can estimate their accuracy
+def score(
+    folder: Path, method: Any, out: Path, html: Path | None, reference: str | None, source: str, **flags: Any
+) -> list[str]:
+    """Writes both files or neither, and returns the lines to print. The other `flags` are `_screened`'s."""
+    require_free_outputs(out, html, [Path(source), folder])
+    detector = load_detector(folder, method)
+    columns, listing, sample = _screened(detector, source, **flags)
+    lines = _summary(detector, columns) + ([] if sample is None else [_accuracy(detector.attached.source, sample)])
+    with replacing(out) as partial:
+        write_scores(partial, columns)
+        if html is not None:
+            from latent_ood.report.outliers import write_outliers
+
+            place, notes = reference or detector.attached.notes.get("images"), [f"Method: {detector.method}", *lines]
+            if place and not reference and not place.startswith("tfds:") and not Path(place).exists():
+                place, notes = None, [*notes, "The reference images have moved; give their place as --reference"]
+            write_outliers(html, columns, listing, list_images(place) if place else None, notes)
+    return [*lines, f"wrote {out}" if html is None else f"wrote {out} and {html}"]
 
 
-def score(detector: Detector, source: str, table: TableOptions, fdr: float | None) -> Screened:
-    """Images pass through as a stream, and only their rows of the table are kept."""
+def _screened(
+    detector: Detector, source: str, table: TableOptions, fdr: float | None, module: str | None
+) -> tuple[Columns, Listing | None, Embedding | None]:
+    """With the listing, if the inputs are images, and some random inputs, if the detector can estimate their accuracy.
+
+    Images pass through as a stream, and only their rows of the table are kept.
+    """
     if fdr is not None:
         detector.discoveries_among(np.empty(0), fdr)  # refuses now what it would refuse afterwards
-    listing, columns, sample = None, dict[str, list[Any]](), []
+    listing, columns, sample = None, Columns(), []
     rng, errors = np.random.default_rng(0), dict[int, str]()
     if holds_features(source):
         earlier = TableOptions(**detector.attached.notes.get("table", {}))
@@ -46,7 +63,7 @@ def score(detector: Detector, source: str, table: TableOptions, fdr: float | Non
     else:
         from latent_ood.trained.model import TrainedModel
 
-        model, listing = TrainedModel.unpacked(detector.attached.model), listed(source)
+        model, listing = TrainedModel.unpacked(detector.attached.model, module), listed(source)
         parts = ((part, piece.errors) for part, piece in embedded(model, listing, source, skip_unreadable=True))
     for part, unreadable in parts:
         errors |= unreadable
@@ -62,10 +79,10 @@ def score(detector: Detector, source: str, table: TableOptions, fdr: float | Non
     if fdr is not None:
         columns["is_discovery"] = detector.discoveries_among(np.array(columns["p_value"]), fdr).tolist()
     columns = columns if listing is None else _with_unreadable(columns, listing.ids, errors)
-    return Screened(columns, listing, combine(sample, np.concatenate) if sample else None)
+    return columns, listing, combine(sample, np.concatenate) if sample else None
 
 
-def _with_unreadable(columns: dict[str, list[Any]], ids: list[str], errors: dict[int, str]) -> dict[str, list[Any]]:
+def _with_unreadable(columns: Columns, ids: list[str], errors: dict[int, str]) -> Columns:
     """Gives each unreadable image its row: flagged, so that no filter takes it for sound, and otherwise empty."""
 
     def whole(name: str) -> list[Any]:
@@ -75,15 +92,7 @@ def _with_unreadable(columns: dict[str, list[Any]], ids: list[str], errors: dict
     return {name: whole(name) for name in columns} | {"id": ids, "error": list(map(errors.get, range(len(ids))))}
 
 
-def write_scores(path: Path, columns: dict[str, list[Any]]) -> None:
-    safe = [(spreadsheet_text(x) if isinstance(x, str) else x for x in column) for column in columns.values()]
-    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        csv.writer(file).writerow(columns)
-        csv.writer(file).writerows(zip(*safe, strict=True))
-
-
-def summary(detector: Detector, screened: Screened) -> list[str]:
-    columns = screened.columns
+def _summary(detector: Detector, columns: Columns) -> list[str]:
     unreadable = [name for name, error in zip(columns["id"], columns.get("error", ()), strict=False) if error]
     count, flagged = len(columns["id"]) - len(unreadable), sum(columns["is_outlier"]) - len(unreadable)
     promise = f"in-distribution data gives at most {100 * detector.alpha:g}% on average"
@@ -95,8 +104,6 @@ def summary(detector: Detector, screened: Screened) -> list[str]:
     if unreadable:
         names = ", ".join(unreadable[:_MOST_NAMED]) + " and others" * (len(unreadable) > _MOST_NAMED)
         lines.append(f"{len(unreadable)} more could not be read, and are flagged as not to be trusted: {names}")
-    if screened.sample is not None:
-        lines.append(_accuracy(detector.attached.source, screened.sample))
     return lines
 
 
@@ -107,9 +114,7 @@ def _accuracy(source: dict[str, np.ndarray], sample: Embedding) -> str:
     for what, count in (("inputs", len(sample)), ("labelled calibration rows", len(source["labels"]))):
         if count < FEWEST_ROWS:
             return f"no estimate of accuracy: it needs {FEWEST_ROWS} {what}, not {count}"
-    features = (
-        (sample.features, source["features"]) if min(x.shape[1] for x in (sample.features, source["features"])) else ()
-    )
+    features = (sample.features, source["features"]) if sample.features.size and source["features"].size else ()
     try:
         value, low, high = estimate_accuracy(sample.need("logits"), source["logits"], source["labels"], *features)
     except InputError as error:
