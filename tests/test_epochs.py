@@ -21,6 +21,7 @@ from latent_ood.models.resnet20 import ResNet20
 from latent_ood.training import checkpoints, loop, stopping
 from latent_ood.training.augment import clipped_noise
 from latent_ood.training.losses import forward_dpn
+from latent_ood.training.optimizers import build_optimizer
 from latent_ood.training.scalars import ScalarLog
 from latent_ood.training.seeds import SeedTrainer
 from latent_ood.training.step import Examples, Recipe, balanced_weights, initial_state
@@ -28,8 +29,9 @@ from latent_ood.training.step import Examples, Recipe, balanced_weights, initial
 LABELS = np.repeat(np.arange(3, dtype=np.int32), [8, 6, 2])
 IMAGES = (np.random.default_rng(0).normal(0, 0.2, (16, 8, 8, 1)) + 0.5 * (LABELS - 1)[:, None, None, None]).astype("f")
 EXAMPLES = Examples(IMAGES, LABELS, balanced_weights(LABELS), outliers=-IMAGES[:5])
+ADAM = partial(build_optimizer, learning_rate=1e-3, schedule="cosine")
 # Batches of 6, 6 and 4, through one convolution with BatchNorm: that compiles quickly.
-RECIPE = Recipe(ResNet20(3, 4, 0), partial(clipped_noise, sigma=0.1), 4, 6, 1e-3, "cosine", 1e-4, forward_dpn)
+RECIPE = Recipe(ResNet20(3, 4, 0), partial(clipped_noise, sigma=0.1), 4, 6, ADAM, 1e-4, forward_dpn)
 
 
 def flat(tree):
@@ -54,7 +56,7 @@ def train(trainers, monkeypatch, tmp_path):
     def run(whole, name="run", **options):
         folders = [lambda seed, kind=kind: tmp_path / name / f"{kind}{seed}" for kind in ("seed", "log")]
         loop.train_seeds(RECIPE, EXAMPLES, range(2), *folders, whole_epochs=whole, **options)
-        return [checkpoints._read(folders[0](seed), RECIPE.epochs) for seed in range(2)]
+        return [checkpoints.read(folders[0](seed), RECIPE.epochs) for seed in range(2)]
 
     return run
 
@@ -146,7 +148,7 @@ def test_donation_works_among_several_processes(environment, tmp_path):
     finally:
         for process in running:
             process.kill()
-    assert [checkpoints.last_good_epoch(tmp_path / f"seed{seed}") for seed in range(2)] == [RECIPE.epochs] * 2
+    assert [checkpoints.newest(tmp_path / f"seed{seed}")[0] for seed in range(2)] == [RECIPE.epochs] * 2
 
 
 def interrupt(*args):

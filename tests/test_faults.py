@@ -17,7 +17,6 @@ from launching import each_mpirun, free_address, two_ranks
 from trees import TINY, flags, write_mstar
 
 from latent_ood.training import checkpoints
-from latent_ood.training.step import State
 
 EPOCHS = 30
 
@@ -42,7 +41,7 @@ def finished(tmp_path_factory, command, arguments):
 
 def assert_same_run(first, second):
     for seed in ("seed_0", "seed_1"):
-        states = (jax.tree.leaves(checkpoints._read(run / "checkpoints" / seed, EPOCHS)) for run in (first, second))
+        states = (jax.tree.leaves(checkpoints.read(run / "checkpoints" / seed, EPOCHS)) for run in (first, second))
         np.testing.assert_equal(*states)
     pd.testing.assert_frame_equal(*(pd.read_csv(run / "results.csv") for run in (first, second)), check_exact=True)
 
@@ -114,7 +113,7 @@ def test_a_checkpoint_that_lost_a_file_is_set_aside_by_name(finished, tmp_path, 
     folder = shutil.copytree(finished / "checkpoints/seed_0", tmp_path / "seed_0")
     for path in [path for path in (folder / str(EPOCHS)).rglob(lost) if path.is_file()]:
         path.unlink()
-    assert checkpoints.last_good_epoch(folder) == EPOCHS - 1
+    assert checkpoints.newest(folder)[0] == EPOCHS - 1
     assert f"{EPOCHS} is damaged" in capsys.readouterr().out and (folder / f"{EPOCHS}.damaged").is_dir()
 
 
@@ -122,7 +121,7 @@ def test_a_diverged_seed_is_named_and_the_other_finishes(finished, arguments, co
     workdir = shutil.copytree(finished, tmp_path / "run")
     for seed in (0, 1):
         shutil.rmtree(workdir / f"checkpoints/seed_{seed}/{EPOCHS}")
-    state = State(**checkpoints._read(workdir / "checkpoints/seed_0", EPOCHS - 1))
+    state = checkpoints.read(workdir / "checkpoints/seed_0", EPOCHS - 1)
     blown_up = jax.tree.map(lambda x: x + np.float32(1e30), state.variables)
     checkpoints.save(workdir / "checkpoints/seed_0", EPOCHS - 1, state._replace(variables=blown_up))
     assert "Seed 0 diverged" in command("train", f"--workdir={workdir}", *arguments).stdout
@@ -147,7 +146,7 @@ def test_a_full_disk_gives_one_line_and_keeps_the_last_checkpoint(finished, argu
     )
     assert result.stdout == "2\n" and "Traceback" not in result.stderr
     assert "checkpoint" in result.stderr.splitlines()[-1] and "No space left" in result.stderr.splitlines()[-1]
-    assert checkpoints.last_good_epoch(tmp_path / "after/checkpoints/seed_0") == EPOCHS - 1
+    assert checkpoints.newest(tmp_path / "after/checkpoints/seed_0")[0] == EPOCHS - 1
 
 
 def test_tasks_abandoned_by_a_failed_write_print_nothing(environment):
@@ -201,7 +200,7 @@ def test_losing_the_coordinator_ends_the_other_and_keeps_its_checkpoints(argumen
         result = second.result(timeout=90)
     ours, from_older_jax = result.returncode == 2, result.returncode == -signal.SIGABRT
     assert (ours and "process 0 was lost" in result.stderr) or (from_older_jax and "task died" in result.stderr)
-    assert checkpoints.last_good_epoch(tmp_path / "checkpoints/seed_1") > 0
+    assert checkpoints.newest(tmp_path / "checkpoints/seed_1")[0] > 0
 
 
 def test_two_processes_share_the_seeds_and_one_error_reaches_both(finished, arguments, command, coordinator, tmp_path):

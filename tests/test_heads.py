@@ -1,6 +1,6 @@
 """Heads, their losses, and the subspace kernels."""
 
-from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -8,16 +8,23 @@ import pytest
 from scipy import stats
 
 from latent_ood.kernels.subspace import class_directions, spectral_discrepancy
+from latent_ood.models.contract import Outputs
 from latent_ood.models.resnet20 import ResNet20
 from latent_ood.models.resnet50 import ResNet50
 from latent_ood.training import losses
 from latent_ood.training.augment import crop_and_flip
+from latent_ood.training.optimizers import build_optimizer
 from latent_ood.training.seeds import SeedTrainer
 from latent_ood.training.step import Examples, Recipe, initial_state
 
 RNG = np.random.default_rng(0)
 IMAGES = RNG.uniform(-1, 1, (6, 8, 8, 3)).astype(np.float32)
 EXAMPLES = Examples(IMAGES, np.arange(6, dtype=np.int32) % 3, np.ones(6, np.float32))
+ADAM = partial(build_optimizer, learning_rate=0.1)
+
+
+def with_logits(logits):
+    return Outputs(None, logits, {})
 
 
 @pytest.mark.parametrize("head", ["linear", "cosine", "evidential"])
@@ -40,7 +47,7 @@ def test_any_head_fits_either_backbone(backbone, head):
 
 
 def test_cosine_directions_are_orthonormal_and_never_move():
-    recipe = Recipe(ResNet20(3, 4, 1, head="cosine"), lambda key, image: image, 1, 3, 0.1, l2=0.1)
+    recipe = Recipe(ResNet20(3, 4, 1, head="cosine"), lambda key, image: image, 1, 3, ADAM, l2=0.1)
     start, trainer = initial_state(recipe, 0, EXAMPLES), SeedTrainer(recipe, EXAMPLES, 1)
     [end] = trainer.unstack(trainer.train_epoch(trainer.stack([start]), 1)[0])
     directions = end.variables["constants"]["head"]["directions"]
@@ -50,10 +57,10 @@ def test_cosine_directions_are_orthonormal_and_never_move():
 
 
 def test_outliers_fill_half_of_each_batch():
-    def share_of_outliers(logits, labels, progress):
-        return 0 * logits[:, 0] + (labels == losses.OUTLIER).astype("float32")
+    def share_of_outliers(outputs, labels, progress):
+        return 0 * outputs.logits[:, 0] + (labels == losses.OUTLIER).astype("float32")
 
-    recipe = replace(Recipe(ResNet20(3, 4, 1), lambda key, image: image, 1, 3, 0.1), loss=share_of_outliers)
+    recipe = Recipe(ResNet20(3, 4, 1), lambda key, image: image, 1, 3, ADAM, loss=share_of_outliers)
     examples = EXAMPLES._replace(outliers=IMAGES[:2])
     trainer = SeedTrainer(recipe, examples, 1)
     assert trainer.train_epoch(trainer.stack([initial_state(recipe, 0, examples)]), 1)[1][0]["loss"] == 0.5
@@ -68,16 +75,15 @@ def test_dirichlet_losses_match_sampling():
     alpha = np.array([2.0, 9.0, 1.5])
     logits, labels = np.log([alpha, alpha]).astype(np.float32), np.array([1, losses.OUTLIER], np.int32)
     expected = [sampled_kl([1, 100, 1], alpha), sampled_kl([1, 1, 1], alpha)]
-    np.testing.assert_allclose(losses.forward_dpn(logits, labels, 0.0), expected, rtol=0.01)
+    np.testing.assert_allclose(losses.forward_dpn(with_logits(logits), labels, 0.0), expected, rtol=0.01)
     surprise = -np.log(np.random.default_rng(0).dirichlet(alpha, 200_000)[:, 1]).mean()
     expected = surprise + 0.7 * sampled_kl([2, 1, 1.5], [1, 1, 1])
-    assert losses.evidential(logits[:1], labels[:1], 0.7)[0] == pytest.approx(expected, rel=0.01)
+    assert losses.evidential(with_logits(logits[:1]), labels[:1], 0.7)[0] == pytest.approx(expected, rel=0.01)
 
 
 def test_dpn_pulls_back_a_huge_logit():
-    gradient = jax.grad(lambda x: losses.forward_dpn(x, np.array([0], np.int32), 0.0).sum())(
-        np.float32([[1, 200, -200]])
-    )
+    logits, labels = np.float32([[1, 200, -200]]), np.int32([0])
+    gradient = jax.grad(lambda x: losses.forward_dpn(with_logits(x), labels, 0.0).sum())(logits)
     assert np.isfinite(gradient).all() and gradient[0, 1] > 0 > gradient[0, 2]
 
 

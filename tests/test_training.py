@@ -12,18 +12,20 @@ from latent_ood.training import checkpoints
 from latent_ood.training.augment import clipped_noise, random_contrast, random_shift, random_symmetry
 from latent_ood.training.loop import train_seeds
 from latent_ood.training.losses import forward_dpn
+from latent_ood.training.optimizers import build_optimizer
 from latent_ood.training.seeds import SeedTrainer
 from latent_ood.training.step import Examples, Recipe, balanced_weights, batch_loss, initial_state
 
 LABELS = np.repeat(np.arange(3, dtype=np.int32), [8, 6, 2])
 IMAGES = (np.random.default_rng(0).normal(0, 0.2, (16, 8, 8, 1)) + 0.5 * (LABELS - 1)[:, None, None, None]).astype("f")
 EXAMPLES = Examples(IMAGES, LABELS, balanced_weights(LABELS))
-RECIPE = Recipe(ResNet20(3, width=4, blocks=1), partial(clipped_noise, sigma=0.1), 2, 8, 1e-3, l2=1e-4)
+ADAM = partial(build_optimizer, learning_rate=1e-3)
+RECIPE = Recipe(ResNet20(3, width=4, blocks=1), partial(clipped_noise, sigma=0.1), 2, 8, ADAM, l2=1e-4)
 
 
 def trained(folder, seeds, recipe=RECIPE, **options):
     train_seeds(recipe, EXAMPLES, seeds, lambda s: folder / f"{s}", lambda s: folder / f"log{s}", **options)
-    return {seed: checkpoints.restore_variables(folder / f"{seed}", recipe.epochs) for seed in seeds}
+    return {seed: checkpoints.read(folder / f"{seed}", recipe.epochs).variables for seed in seeds}
 
 
 def flat(tree):
@@ -83,9 +85,10 @@ def test_resumes_exactly_and_logs_each_epoch_once(four_seeds):
 
 
 def test_a_checkpoint_of_another_network_is_refused(four_seeds):
+    folder = four_seeds[0] / "0"
     other = initial_state(replace(RECIPE, model=ResNet20(3, width=2, blocks=1)), 0, EXAMPLES)
     with pytest.raises(ValueError, match="another network"):
-        checkpoints.restore(four_seeds[0] / "0", 2, other)
+        checkpoints.shaped_like(checkpoints.read(folder, 2), other, folder)
 
 
 def test_loss_is_weighted_cross_entropy_plus_l2_on_convolutions():
@@ -128,7 +131,8 @@ def test_an_epoch_shows_each_example_once_in_a_new_order_with_a_short_last_batch
 
 
 def test_bfloat16_learns_and_keeps_float32_weights(tmp_path):
-    recipe = replace(RECIPE, model=ResNet20(3, 4, 1, "bfloat16"), epochs=40, learning_rate=1e-2, schedule="cosine")
+    optimizer = partial(build_optimizer, learning_rate=1e-2, schedule="cosine")
+    recipe = replace(RECIPE, model=ResNet20(3, 4, 1, "bfloat16"), epochs=40, optimizer=optimizer)
     variables = trained(tmp_path, [0], recipe)[0]
     assert flat(variables).dtype == np.float32
     assert (RECIPE.model.apply(variables, IMAGES).logits.argmax(1) == LABELS).all()
