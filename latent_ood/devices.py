@@ -15,7 +15,7 @@ from latent_ood.errors import InputError
 
 Class = TypeVar("Class", bound=type)
 
-_forked_from_jax = False
+_jax_process: int | None = None  # the id of the process in which JAX was running at a fork
 
 
 def is_jax(value: Any) -> bool:
@@ -77,7 +77,7 @@ def gathered(value: Any) -> Any:
 
 def use_jax() -> Any:
     """The module, ready to compute. Call it before a first computation that the caller may not know of."""
-    if _forked_from_jax:
+    if _jax_process not in (None, os.getpid()):
         raise InputError(
             "this process was forked after JAX had started, and JAX would hang in it; "
             'start processes with multiprocessing.get_context("spawn")'
@@ -99,11 +99,18 @@ def pytree(kind: Class) -> Class:
     return kind
 
 
-def _note_fork() -> None:
-    global _forked_from_jax
-    # JAX's own test takes a lock, which a thread of the parent may have held.
-    _forked_from_jax = bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
+def _before_fork() -> None:
+    """Asks whether JAX has started. The child cannot: that takes a lock, which a thread of the parent may have held."""
+    global _jax_process
+    if _jax_process is None and (distributed := sys.modules.get("jax.distributed")):
+        try:
+            # The one public call that tells without starting it. With no processes it changes nothing, and only raises.
+            distributed.initialize(num_processes=0, process_id=0, cluster_detection_method="deactivate")
+        except RuntimeError:
+            _jax_process = os.getpid()
+        except ValueError:
+            pass
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
+    os.register_at_fork(before=_before_fork)

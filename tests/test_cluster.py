@@ -1,6 +1,7 @@
 """How processes find each other and split the GPUs. The real ones run on the CPU, over loopback."""
 
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -13,9 +14,10 @@ from conftest import ROOT
 from launching import each_mpirun, free_address, two_ranks
 from member import fake_driver
 
-from latent_ood.cluster import gpus, joined, launchers
+from latent_ood.cluster import Cluster, gpus, joined, launchers
+from latent_ood.cluster.joining import coordinator_address
 from latent_ood.cluster.launchers import Launch
-from latent_ood.cluster.rendezvous import coordinator_address
+from latent_ood.cluster.notes import Notes
 from latent_ood.errors import InputError
 from latent_ood.files import require_ours
 
@@ -113,29 +115,75 @@ def test_bad_flags_are_refused(tmp_path, given, complaint):
         pass
 
 
-def ask(folder, job="job", patience=30):
-    with coordinator_address(Launch(1, 2, True, job), folder, patience) as address:
-        return address
+def address_for(rank, folder, job="job", patience=30, on_one_machine=True):
+    notes = Notes(folder, job, rank, 2)
+    return coordinator_address(Launch(rank, 2, on_one_machine, job), notes, patience), notes
+
+
+def beat_until(is_done, notes):
+    while not is_done():
+        notes.post()
+        time.sleep(0.01)
 
 
 def test_only_a_living_process_0_of_the_same_job_is_believed(tmp_path):
-    # A run of the same name, killed before it could clear up.
-    with mock.patch("pathlib.Path.unlink"), coordinator_address(Launch(0, 2, True, "job"), tmp_path, 30) as stale:
-        assert ask(tmp_path) == stale
+    address_for(0, tmp_path)  # a run of the same name, killed before it could clear up
     assert list(tmp_path.iterdir())
     require_ours(tmp_path, "config.json")
-    with pytest.raises(InputError, match="did not answer"):
-        ask(tmp_path, patience=0.3)
     with ThreadPoolExecutor() as pool:
-        early = pool.submit(ask, tmp_path)
-        with coordinator_address(Launch(0, 2, True, "another job"), tmp_path, 30):
-            time.sleep(0.3)
-        with coordinator_address(Launch(0, 2, True, "job"), tmp_path, 30) as address:
-            assert early.result() == address
+        misled = pool.submit(address_for, 1, tmp_path, patience=0.5)
+        beat_until(misled.done, address_for(0, tmp_path, "another job")[1])
+        with pytest.raises(InputError, match=r"did not answer .* one workdir"):
+            misled.result()
+        early = pool.submit(address_for, 1, tmp_path)
+        address, notes = address_for(0, tmp_path)
+        beat_until(early.done, notes)
+        assert early.result()[0] == address
+    notes.close()
     assert not list(tmp_path.iterdir())
 
 
 def test_other_machines_are_told_the_host_name_and_a_chosen_port(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_COORDINATOR_PORT", "4321")
-    with coordinator_address(Launch(0, 2, False, "job"), tmp_path, 30) as address:
-        assert ask(tmp_path) == address == f"{socket.gethostname()}:4321"
+    assert address_for(0, tmp_path, on_one_machine=False)[0] == f"{socket.gethostname()}:4321"
+
+
+def test_a_stage_holds_all_back_each_time_and_a_failure_reaches_all(tmp_path):
+    events = []
+
+    def run(rank):
+        group = Cluster(rank, 3, Notes(tmp_path, "job", rank, 3))
+        for turn in range(2):
+            with group.together("the same name"):
+                time.sleep(0.3 * (rank == turn))
+                events.append(turn)
+            assert events.count(turn) == 3
+        with group.together("last"):
+            if rank == 1:
+                raise OSError("no file named \udcff" + "!" * 5000)
+            while not group.others_failed():
+                time.sleep(0.01)
+
+    with ThreadPoolExecutor(3) as pool:
+        errors = [each.exception(60) for each in [pool.submit(run, rank) for rank in range(3)]]
+    assert list(map(type, errors)) == [InputError, OSError, InputError]
+    assert str(errors[0]) == str(errors[2]) == f"process 1 stopped: {errors[1]}"
+
+
+def test_a_failure_is_passed_on_although_the_disk_is_full(environment, tmp_path):
+    mount = f"mount -t tmpfs -o size=64k tmpfs {tmp_path}"
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "sh", "-c", mount]).returncode:
+        pytest.skip("this system cannot mount a small private file system")
+    program = """if True:
+        import sys
+        from pathlib import Path
+        from latent_ood.cluster.notes import Notes
+        notes = Notes(Path(sys.argv[1]), "job", 0, 1)
+        notes.post()
+        try:
+            Path(sys.argv[1], "filler").write_bytes(bytes(2**20))
+        except OSError as error:
+            notes.post(failure=str(error))
+        print(notes.read()[0]["failure"])"""
+    words = ["unshare", "-rm", "sh", "-c", f'{mount}; "$@"', "sh", sys.executable, "-c", program, tmp_path]
+    assert "No space left" in subprocess.check_output(words, env=environment, text=True)

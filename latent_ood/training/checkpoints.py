@@ -1,4 +1,8 @@
-"""One seed's Orbax checkpoints: a folder each, named by the number of finished epochs."""
+"""One seed's Orbax checkpoints: a folder each, named by the number of finished epochs.
+
+Orbax's `CheckpointManager` is no quicker, and is not used: it deletes an old checkpoint in place, skips an epoch that
+exists without a word, and holds up training while it begins each seed's save.
+"""
 
 import logging
 import re
@@ -6,13 +10,13 @@ import shutil
 import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import jax
 import numpy as np
+from jax.experimental.multihost_utils import host_local_array_to_global_array
 from tqdm import tqdm
 
 from latent_ood.errors import InputError
@@ -42,8 +46,9 @@ def newest(folder: Path) -> tuple[int, State | None]:
 
 
 def save(folder: Path, epoch: int, state: State) -> None:
+    """Writes a checkpoint with its checksum, and drops all but the newest two."""
     # Optax's state is stored as bare leaves, so that a change to its classes cannot lock a workdir.
-    tree = state._replace(optimizer=jax.tree.leaves(state.optimizer))._asdict()
+    tree = jax.tree.map(np.asarray, state._replace(optimizer=jax.tree.leaves(state.optimizer))._asdict())
     partial = folder.resolve() / ".partial"
     try:
         shutil.rmtree(partial, ignore_errors=True)
@@ -94,6 +99,7 @@ class BackgroundSaver:
 
 
 def shaped_like(stored: State, like: State, folder: Path) -> State:
+    """What `read` gave, in the structure of `like`, which must have the same shapes."""
     leaves = jax.tree.leaves(stored)
     if [leaf.shape for leaf in leaves] != [leaf.shape for leaf in jax.tree.leaves(like)]:
         raise InputError(f"the checkpoint in {folder} is of another network or optimizer than the config's")
@@ -102,16 +108,28 @@ def shaped_like(stored: State, like: State, folder: Path) -> State:
 
 @contextmanager
 def _checkpointer() -> Iterator[Any]:
-    """One that acts as if its process were alone, and whose failures are ours to report."""
+    """One that waits for no other process, as each owns its seeds, and whose failures are ours to report."""
     import orbax.checkpoint as ocp
 
-    # Each process owns its seeds. Orbax would wait for the others, and write NumPy arrays on process 0 only.
-    alone = mock.patch.multiple(jax, process_index=lambda *_: 0, process_count=lambda *_: 1)
+    class OnAnyProcess(ocp.type_handlers.NumpyHandler):
+        """Orbax writes NumPy's arrays on process 0 only, but on any process its own replica of JAX's."""
+
+        async def serialize(self, values: Sequence[np.ndarray], *args: Any, **options: Any) -> Any:
+            if jax.process_index() == 0:
+                return await super().serialize(values, *args, **options)
+            one_each = jax.sharding.Mesh([jax.local_devices(rank)[0] for rank in range(jax.process_count())], "rank")
+            replicas = host_local_array_to_global_array(values, one_each, jax.P())
+            writer = ocp.type_handlers.ArrayHandler(primary_host=None, replica_id=None, use_replica_parallel=False)
+            return await writer.serialize(replicas, *args, **options)
+
+    alone = ocp.options.MultiprocessingOptions(jax.process_index(), active_processes={jax.process_index()})
+    registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, OnAnyProcess()))
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, type_handler_registry=registry)
     log = logging.getLogger("absl")
     level = log.level
     log.setLevel(logging.CRITICAL)
     try:
-        with alone if jax.process_count() > 1 else nullcontext(), ocp.PyTreeCheckpointer() as checkpointer:
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
             yield checkpointer
     finally:
         log.setLevel(level)
@@ -120,12 +138,12 @@ def _checkpointer() -> Iterator[Any]:
 def _checksum(tree: Any) -> str:
     total = 0
     for leaf in jax.tree.leaves(tree):
-        total = zlib.crc32(np.ascontiguousarray(leaf).data, total)
+        total = zlib.crc32(leaf.tobytes(), total)
     return f"{total:08x}"
 
 
 def read(folder: Path, epoch: int) -> State:
-    """Its optimizer is a list of leaves."""
+    """The state after that epoch, with its optimizer as a list of leaves. A damaged one is an `InputError`."""
     path = folder.resolve() / str(epoch)
     try:
         with _checkpointer() as checkpointer:
