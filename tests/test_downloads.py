@@ -1,5 +1,6 @@
 import hashlib
 import io
+import socket
 import subprocess
 import threading
 import zipfile
@@ -46,6 +47,32 @@ def test_a_bad_download_leaves_nothing(server, tmp_path, command, suffix, messag
     result = command("download", "coil100", f"--out={tmp_path}/data/coil", f"--url={server.url}{suffix}", expect=2)
     assert message in result.stderr.splitlines()[-1]
     assert list((tmp_path / "data").iterdir()) == []
+
+
+@pytest.mark.parametrize("fault", ["missing", "cut short", "another file", "silent"])
+def test_the_mirror_serves_when_the_first_address_fails(server, tmp_path, monkeypatch, fault):
+    (tmp_path / "coil.zip.other").write_text("another file")
+    monkeypatch.setattr(downloads, "_SILENT_SECONDS", 2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        urls = {
+            "missing": f"{server.url}.missing",
+            "cut short": f"{server.url}?cut",
+            "another file": f"{server.url}.other",
+        }
+        urls["silent"] = f"http://127.0.0.1:{silent.getsockname()[1]}/coil.zip"
+        monkeypatch.setitem(SOURCES, "ucmerced", Archive(urls[fault], server.sha256, (server.url,)))
+        download("ucmerced", tmp_path / "data")
+    assert (tmp_path / "data/coil-100/obj1__0.png").read_text() == "pixels"
+
+
+def test_a_mirror_is_held_to_the_checksum_and_a_given_address_has_none(server, tmp_path, monkeypatch):
+    monkeypatch.setitem(SOURCES, "ucmerced", Archive(f"{server.url}.missing", "0" * 64, (server.url,)))
+    with pytest.raises(ValueError, match=r"404.*; \S+coil.zip does not have the expected SHA-256"):
+        download("ucmerced", tmp_path / "data")
+    monkeypatch.setitem(SOURCES, "ucmerced", server._replace(mirrors=(server.url,)))
+    with pytest.raises(ValueError, match="404"):
+        download("ucmerced", tmp_path / "data", f"{server.url}.missing")
+    assert not (tmp_path / "data").exists()
 
 
 def test_an_archive_that_expands_too_far_is_refused(server, tmp_path, monkeypatch):
