@@ -10,7 +10,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 import latent_ood as lo
-from latent_ood.accuracy.batch import fit_temperature
+from latent_ood.accuracy.batch import Batch, fit_temperature
+from latent_ood.accuracy.evidence import gather
+from latent_ood.accuracy.geometry import WEIGHTS
 
 CLASSES = 8
 MEANS = 0.9 * np.random.default_rng(0).normal(size=(CLASSES, 30))
@@ -155,10 +157,30 @@ def test_known_shares_narrow_the_interval_of_an_ambiguous_batch():
 
 @no_warnings
 @pytest.mark.parametrize(
-    "features", [np.ones((40, 30)), np.zeros((40, 30)), 1e20 * draw(40, 1)[0], draw(40, 1)[0][:, ::-1]]
+    ("features", "most"),
+    [(np.ones((40, 30)), 0.3), (np.zeros((40, 30)), 0.8), (draw(40, 1)[0][:, ::-1], 0.3)],
+    ids=["constant", "zero", "columns reversed"],
 )
-def test_degenerate_batches_give_a_fraction(features):
-    assert all(0 <= end <= 1 for end in estimated(features))
+def test_a_batch_that_has_lost_its_classes_is_covered_at_chance(features, most):
+    truth, found = (logits(features)[0].argmax(1) == draw(40, 1)[1]).mean(), estimated(features)
+    assert 0 <= found.low <= truth <= found.high <= 1 and found.low < found.value < min(most, found.high)
+
+
+@no_warnings
+def test_a_batch_too_large_to_square_is_not_taken_for_a_familiar_one():
+    features, _ = draw(40, 1)
+    found = estimated(1e20 * features)
+    assert 0 <= found.low < found.value < found.high < 0.5 < 0.9 < estimated(features).low
+
+
+def test_the_statistics_have_the_order_that_the_shipped_networks_expect():
+    features, _ = draw(300, 1, kept=0.6)
+    evidence = gather(Batch(logits(features), logits(SOURCE), SOURCE_LABELS, features, SOURCE))
+    named = dict(zip(evidence.names, evidence.statistics.T, strict=True))
+    assert len(named) == np.load(WEIGHTS)["mean"].shape[1]
+    assert named["source_accuracy"] == pytest.approx((logits(SOURCE)[0].argmax(1) == SOURCE_LABELS).mean())
+    assert evidence.shares @ named["vote_of_confidence"] == pytest.approx(probabilities(features).max(1).mean(), 1e-3)
+    assert estimated(features) == pytest.approx((0.833, 0.789, 0.868), abs=0.003)  # as release 0.2.0 gave
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,9 @@ def test_against_scipy_and_plain_arithmetic():
     gaps = np.abs(shifted(IMAGES, "rotation", 3) - turns).max((2, 3, 4))
     assert gaps.min(0).max() < 1e-4 and len(set(gaps.argmin(0))) == 2
     assert ((shifted(IMAGES, "occlusion", 3) != IMAGES).any(3).mean((1, 2)) == 0.25).all()
+    np.testing.assert_allclose(shifted(IMAGES, "gain", 3), (IMAGES - 1) / 2, atol=1e-6)
+    np.testing.assert_allclose(shifted(IMAGES, "gamma", 3), (IMAGES + 1) ** 2 / 2 - 1, atol=1e-6)
+    assert shifted(0 * IMAGES, "noise", 1).std() == pytest.approx(0.1, rel=0.02)
     speckled = (shifted(np.full_like(IMAGES, -0.9), "speckle", 2) + 1) / 0.1
     assert (speckled.mean(), np.log(speckled).std()) == pytest.approx((1, 0.2), abs=0.005)
 

@@ -7,9 +7,10 @@ they spread as a few whole classes do, or as all the classes do when they collap
 The batch's size and density are left out on purpose: with them, a large batch of a few classes passes for a collapse.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from latent_ood.accuracy.batch import Batch, calibrated, reweighted, sampled, softmax
 from latent_ood.kernels.knn import Index
@@ -18,10 +19,13 @@ from latent_ood.kernels.rows import squared_norms, unit_rows
 _DEPTH = 64  # principal directions
 _NEIGHBORS = 5
 
+Statistics = dict[str, np.ndarray]
+
 
 class Evidence(NamedTuple):
     shares: np.ndarray  # [predicted classes]
-    statistics: np.ndarray  # [predicted classes, statistics]
+    statistics: np.ndarray  # [predicted classes, names]
+    names: tuple[str, ...]
 
 
 class _Space(NamedTuple):
@@ -30,10 +34,11 @@ class _Space(NamedTuple):
     target: np.ndarray
     source: np.ndarray
     means: np.ndarray  # of the source's classes
-    statistics: list[np.ndarray]  # of what the coordinates leave out, for each target row
+    statistics: Statistics  # of what the coordinates leave out, for each target row
 
 
 def gather(batch: Batch) -> Evidence:
+    """Every statistic, for each class that is predicted. The fitted networks take them in this order."""
     classes = batch.logits.shape[2]
     predicted_shares = np.bincount(batch.logits[0].argmax(1), minlength=classes) / batch.logits.shape[1]
     batch = sampled(batch)
@@ -42,8 +47,8 @@ def gather(batch: Batch) -> Evidence:
     source_shares = _smoothed(batch._replace(known_shares=None).shares)
     shares = _smoothed(batch.shares)
     scaled, source_scaled = calibrated(logits, source_logits, labels)
-    latents: Any = (scaled, source_scaled) if batch.features is None else (batch.features, batch.source_features)
-    space = _space(latents[0], latents[1], labels, classes)
+    target = scaled if batch.features is None else batch.features
+    space = _space(target, source_scaled if batch.source_features is None else batch.source_features, labels, classes)
     _, near = _neighbors(space.target, None)
 
     probabilities, source_correct = softmax(scaled), source_predictions == labels
@@ -55,73 +60,74 @@ def gather(batch: Batch) -> Evidence:
     agreement, ensemble = _other_seeds(batch, predictions, shares)
     teacher = _propagated((refitted + rebalanced + ensemble) / 3, near, shares)
     free, free_shares, moved = _moved_mixture(space, probabilities, source_shares)
-    votes = [probabilities, _balanced(np.float32(20) * probabilities, shares), rebalanced, refitted, free]
-    votes += [
-        _posterior(space.target, space.means),
-        rebalanced[near].mean(1),
-        softmax(stretch * (scaled - scaled.mean(0))),
-    ]
-    votes += [reweighted(probabilities, source_shares), ensemble, teacher, refitted * probabilities, teacher * free]
+    votes = {
+        "confidence": probabilities,
+        "transport": _balanced(np.float32(20) * probabilities, shares),
+        "rebalanced": rebalanced,
+        "refitted": refitted,
+        "mixture": free,
+        "source_means": softmax(_likelihoods(space.target, space.means) / 2),
+        "neighbors": rebalanced[near].mean(1),
+        "recentered": softmax(stretch * (scaled - scaled.mean(0))),
+        "reweighted": reweighted(probabilities, source_shares),
+        "other_seeds": ensemble,
+        "teacher": teacher,
+        "refitted_and_confidence": refitted * probabilities,
+        "teacher_and_mixture": teacher * free,
+    }
 
     distances, nearest = _neighbors(space.target, space.source)
     source_gaps, source_near = _neighbors(space.source, None)
-    typical = np.median(source_gaps[:, 0]) + 1e-3
-    by_row = [vote[np.arange(len(vote)), predictions] for vote in votes]
-    by_row += [
-        probabilities.max(1) >= np.quantile(source_confidence, 1 - source_correct.mean()),
-        (labels[nearest] == predictions[:, None]).mean(1),
-        (predictions[near] == predictions[:, None]).mean(1),
-        _log(distances[:, 0] / typical),
-        distances[:, 0] > np.quantile(source_gaps[:, 0], 0.95),
-        *space.statistics,
-        agreement,
-        teacher.max(1),
-        np.vecdot(refitted, rebalanced),
-        np.vecdot(refitted, ensemble),
-        np.vecdot(refitted, refitted[near].mean(1)),
-    ]
-    present, members = np.unique(predictions), _one_hot(predictions, classes)
-    by_class = [
-        *(_means(members, np.column_stack(by_row).astype(np.float32)).T),
-        _log(predicted_shares / shares),
-        _log(free_shares / shares),
-        np.minimum(1, shares / (predicted_shares + 1e-9)),
-        _precisions(source_predictions, source_correct, classes),
-        *_class_geometry(space, members, labels),
-        *_against_own_class(
+    by_row = {f"vote_of_{name}": vote[np.arange(len(vote)), predictions] for name, vote in votes.items()} | {
+        "is_confident": probabilities.max(1) >= np.quantile(source_confidence, 1 - source_correct.mean()),
+        "source_neighbors_agree": (labels[nearest] == predictions[:, None]).mean(1),
+        "own_neighbors_agree": (predictions[near] == predictions[:, None]).mean(1),
+        "distance_to_source": _log(distances[:, 0] / (np.median(source_gaps[:, 0]) + 1e-3)),
+        "is_outlier": distances[:, 0] > np.quantile(source_gaps[:, 0], 0.95),
+        **space.statistics,
+        "other_seeds_agree": agreement,
+        "teacher_confidence": teacher.max(1),
+        "refitted_like_rebalanced": np.vecdot(refitted, rebalanced),
+        "refitted_like_other_seeds": np.vecdot(refitted, ensemble),
+        "refitted_like_neighbors": np.vecdot(refitted, refitted[near].mean(1)),
+    }
+    members, source_members = _one_hot(predictions, classes), _one_hot(source_predictions, classes)
+    by_class = {
+        **dict(zip(by_row, _means(members, np.column_stack([*by_row.values()]).astype(np.float32)).T, strict=True)),
+        "predicted_share": _log(predicted_shares / shares),
+        "mixture_share": _log(free_shares / shares),
+        "most_precision": np.minimum(1, shares / (predicted_shares + 1e-9)),
+        "source_precision": _precisions(source_predictions, source_correct, classes),
+        **_class_geometry(space, members, labels),
+        **_against_own_class(
             (members, space.target, distances.mean(1), probabilities.max(1), scaled.max(1)),
-            (
-                _one_hot(source_predictions, classes),
-                space.source,
-                source_gaps.mean(1),
-                source_confidence,
-                source_scaled.max(1),
-            ),
+            (source_members, space.source, source_gaps.mean(1), source_confidence, source_scaled.max(1)),
         ),
-        _prominence(scaled, source_scaled),
-    ]
-    whole = [
-        source_correct.mean(),
-        source_confidence.mean(),
-        (source_predictions[source_near] == source_predictions[:, None]).mean(),
-        1 / np.sqrt(classes),
-        np.sqrt(min(1, classes / len(labels))),
-        batch.features is not None,
-        batch.known_shares is not None,
-        len(batch.logits) > 1,
-        np.abs(predicted_shares - shares).sum() / 2,
-        np.abs(source_shares - shares).sum() / 2,
-        np.abs(free_shares - shares).sum() / 2,
-        _log(stretch),
-        _log(separation / _refit(space.source, softmax(source_scaled), source_shares, 1)[1]),
-        *moved,
-        *_spread(space),
-    ]
-    statistics = np.column_stack([*by_class, np.tile(np.array(whole, float), (classes, 1))])[present]
-    return Evidence(predicted_shares[present] / predicted_shares[present].sum(), statistics.astype(np.float32))
+        "prominence": _prominence(scaled, source_scaled),
+    }
+    whole = {
+        "source_accuracy": source_correct.mean(),
+        "source_confidence": source_confidence.mean(),
+        "source_smoothness": (source_predictions[source_near] == source_predictions[:, None]).mean(),
+        "fewness_of_classes": 1 / np.sqrt(classes),
+        "fewness_of_source_rows": np.sqrt(min(1, classes / len(labels))),
+        "has_features": batch.features is not None,
+        "has_shares": batch.known_shares is not None,
+        "has_other_seeds": len(batch.logits) > 1,
+        "predicted_shares_gap": np.abs(predicted_shares - shares).sum() / 2,
+        "source_shares_gap": np.abs(source_shares - shares).sum() / 2,
+        "mixture_shares_gap": np.abs(free_shares - shares).sum() / 2,
+        "stretch": _log(stretch),
+        "separation": _log(separation / _refit(space.source, softmax(source_scaled), source_shares, 1)[1]),
+        **moved,
+        **_spread(space),
+    }
+    table = np.column_stack([*by_class.values(), np.tile(np.array([*whole.values()], float), (classes, 1))])
+    found = predicted_shares[present := np.unique(predictions)]
+    return Evidence(found / found.sum(), table[present].astype(np.float32), (*by_class, *whole))
 
 
-def _log(ratio: Any) -> np.ndarray:
+def _log(ratio: ArrayLike) -> np.ndarray:
     return np.log(np.clip(ratio, 0.02, 50))
 
 
@@ -143,9 +149,8 @@ def _means(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 
 def _precisions(predictions: np.ndarray, correct: np.ndarray, classes: int) -> np.ndarray:
-    return (np.bincount(predictions, correct, classes) + 3 * correct.mean()) / (
-        np.bincount(predictions, None, classes) + 3
-    )
+    hits, counts = np.bincount(predictions, correct, classes), np.bincount(predictions, None, classes)
+    return (hits + 3 * correct.mean()) / (counts + 3)
 
 
 def _whitening(covariance: np.ndarray, shrinkage: float) -> np.ndarray:
@@ -157,9 +162,8 @@ def _space(target: np.ndarray, source: np.ndarray, labels: np.ndarray, classes: 
     center = source.mean(0)
     lengths = [np.sqrt(squared_norms(x)) for x in (target, source)]
     scale = np.sqrt(np.square(source - center, dtype=np.float64).sum(1).mean()) or 1
-    target, source = (
-        np.clip((x - center) / x.dtype.type(scale), -1e3, 1e3).astype(np.float32) for x in (target, source)
-    )
+    target, source = ((x - center) / x.dtype.type(scale) for x in (target, source))
+    target, source = (x.clip(-1e3, 1e3).astype(np.float32) for x in (target, source))
     squares = [squared_norms(x) for x in (target, source)]
     if source.shape[1] > _DEPTH:
         basis = np.random.default_rng(0).standard_normal((source.shape[1], _DEPTH), np.float32)
@@ -167,7 +171,7 @@ def _space(target: np.ndarray, source: np.ndarray, labels: np.ndarray, classes: 
             basis = np.linalg.qr(source.T @ (source @ basis))[0]
         target, source = target @ basis, source @ basis
     left = [np.maximum(whole - squared_norms(x), 0) + 0.01 for whole, x in zip(squares, (target, source), strict=True)]
-    statistics = [_log(x / (own.mean() or 1)) for x, own in (lengths, left)]
+    statistics = {name: _log(x / (own.mean() or 1)) for name, (x, own) in (("length", lengths), ("residual", left))}
     means = _means(_one_hot(labels, classes), source)
     residuals = source - means[labels]
     whiten = _whitening(residuals.T @ residuals / len(source), 0.5)
@@ -193,10 +197,6 @@ def _likelihoods(rows: np.ndarray, means: np.ndarray) -> np.ndarray:
     return rows @ means.T - squared_norms(means) / 2
 
 
-def _posterior(rows: np.ndarray, means: np.ndarray) -> np.ndarray:
-    return softmax(_likelihoods(rows, means) / 2)
-
-
 def _refit(rows: np.ndarray, weights: np.ndarray, shares: np.ndarray, rounds: int = 4) -> tuple[np.ndarray, float]:
     """Linear discriminants fitted to the batch's own soft labels, in turn; and how far apart they leave the classes."""
     rows = rows - rows.mean(0)
@@ -208,9 +208,7 @@ def _refit(rows: np.ndarray, weights: np.ndarray, shares: np.ndarray, rounds: in
     return weights, float(weights.mean(0) @ squared_norms(means @ whiten)) + 1e-3
 
 
-def _moved_mixture(
-    space: _Space, weights: np.ndarray, shares: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, list[float]]:
+def _moved_mixture(space: _Space, weights: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray, Statistics]:
     """Fits the batch as the source's classes in any shares, all shrunk and moved alike: x = scale · mean + offset."""
     rows, center = space.target, space.target.mean(0)
     size = shares @ squared_norms(space.means) + 1e-3
@@ -218,12 +216,12 @@ def _moved_mixture(
     for _ in range(8):
         found = weights.mean(0)
         means = space.means - found @ space.means
-        scale = (np.vdot(weights.T @ (rows - center), means) / len(rows) + 0.02 * size) / (
-            found @ squared_norms(means) + 0.02 * size
-        )
+        covariance = np.vdot(weights.T @ (rows - center), means) / len(rows)
+        scale = (covariance + 0.02 * size) / (found @ squared_norms(means) + 0.02 * size)
         weights = softmax(_likelihoods(rows - center, np.float32(scale) * means) / 2 + np.log(found + 1e-6))
     offset = center - weights.mean(0) @ space.means
-    return weights, weights.mean(0), [float(_log(x)) for x in (scale, offset @ offset / size, center @ center / size)]
+    moved = {"mixture_scale": scale, "mixture_offset": offset @ offset / size, "center_offset": center @ center / size}
+    return weights, weights.mean(0), {name: _log(value) for name, value in moved.items()}
 
 
 def _other_seeds(batch: Batch, predictions: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -245,29 +243,27 @@ def _propagated(weights: np.ndarray, near: np.ndarray, shares: np.ndarray) -> np
     return _balanced(2 * np.log(spread + np.float32(1e-3)), shares)
 
 
-def _class_geometry(space: _Space, members: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+def _class_geometry(space: _Space, members: np.ndarray, labels: np.ndarray) -> Statistics:
     """Where each predicted class lies beside its source class, and how widely it spreads."""
     means, lengths = _means(members, space.target), squared_norms(space.means) + 1e-3
     within = squared_norms(space.source - space.means[labels]).mean() + 1e-3
     spread = _means(members, squared_norms(space.target)[:, None])[:, 0] - squared_norms(means)
-    return [
-        np.vecdot(unit_rows(means), unit_rows(space.means)),
-        np.vecdot(unit_rows(means - space.target.mean(0)), unit_rows(space.means)),
-        np.clip(np.vecdot(means, space.means) / lengths, -1, 3),
-        _log(squared_norms(means - space.means) / lengths),
-        _log(spread / within),
-    ]
+    return {
+        "mean_cosine": np.vecdot(unit_rows(means), unit_rows(space.means)),
+        "recentered_mean_cosine": np.vecdot(unit_rows(means - space.target.mean(0)), unit_rows(space.means)),
+        "mean_projection": np.clip(np.vecdot(means, space.means) / lengths, -1, 3),
+        "mean_distance": _log(squared_norms(means - space.means) / lengths),
+        "class_spread": _log(spread / within),
+    }
 
 
-def _against_own_class(target: tuple[np.ndarray, ...], source: tuple[np.ndarray, ...]) -> list[np.ndarray]:
+def _against_own_class(target: tuple[np.ndarray, ...], source: tuple[np.ndarray, ...]) -> Statistics:
     """Each predicted class against the source's rows with that prediction: some classes are tight or sure by nature.
 
-    Both sides are (members, coordinates, and figures for each row).
+    Both sides are (members, coordinates, and each row's distance to its neighbours, confidence and largest logit).
     """
 
-    def summary(
-        members: np.ndarray, rows: np.ndarray, *figures: np.ndarray, prior: float
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def summary(members: np.ndarray, rows: np.ndarray, *figures: np.ndarray, prior: float) -> tuple[np.ndarray, ...]:
         centers, counts = _means(members, rows), members.sum(0)
         spreads = squared_norms(rows - members @ centers) * (members @ (counts / np.maximum(counts - 1, 1)))
         table = np.column_stack([spreads, *figures])
@@ -276,7 +272,9 @@ def _against_own_class(target: tuple[np.ndarray, ...], source: tuple[np.ndarray,
     (centers, own), (source_centers, usual) = summary(*target, prior=0.5), summary(*source, prior=3)
     chance = 1 / (target[0].sum(0) + 1) + 1 / (source[0].sum(0) + 1)
     moved = squared_norms(centers - source_centers) / (usual[:, 0] + 1e-3) - chance
-    return [*_log((own + 1e-3) / (usual + 1e-3)).T, _log(moved + 0.1), usual[:, 2]]
+    names = "spread_ratio", "gap_ratio", "confidence_ratio", "logit_ratio"
+    ratios = dict(zip(names, _log((own + 1e-3) / (usual + 1e-3)).T, strict=True))
+    return ratios | {"center_move": _log(moved + 0.1), "usual_confidence": usual[:, 2]}
 
 
 def _prominence(scaled: np.ndarray, source_scaled: np.ndarray) -> np.ndarray:
@@ -285,16 +283,17 @@ def _prominence(scaled: np.ndarray, source_scaled: np.ndarray) -> np.ndarray:
     return _log(ratios / ratios.mean())
 
 
-def _spread(space: _Space) -> list[float]:
+def _spread(space: _Space) -> Statistics:
     """The batch's variance along the source's discriminants: a subset loses a few of them, a collapse all alike."""
     count = min(len(space.means) - 1, space.means.shape[1], 24)
     axes = np.linalg.eigh(space.means.T @ space.means)[1][:, -count:]
     target, source = space.target @ axes, space.source @ axes
-    ratios = np.linalg.eigvalsh(
-        np.atleast_2d(np.cov(target @ _whitening(source.T @ source / len(source), 0), rowvar=False))
-    )
-    outside = [
-        x.var(0).sum() - inside.var(0).sum() + 0.1 for x, inside in ((space.target, target), (space.source, source))
-    ]
-    quantiles = _log(np.quantile(ratios, [0, 0.25, 0.5, 0.75, 1]))
-    return [*quantiles, float(_log(ratios.mean())), float(_log(ratios).std()), float(_log(outside[0] / outside[1]))]
+    whitened = target @ _whitening(source.T @ source / len(source), 0)
+    ratios = np.linalg.eigvalsh(np.atleast_2d(np.cov(whitened, rowvar=False)))
+    outside = [x.var(0).sum() - part.var(0).sum() + 0.1 for x, part in ((space.target, target), (space.source, source))]
+    quartiles = _log(np.quantile(ratios, [0, 0.25, 0.5, 0.75, 1]))
+    return {f"variance_quartile_{number}": value for number, value in enumerate(quartiles)} | {
+        "variance_mean": _log(ratios.mean()),
+        "variance_unevenness": _log(ratios).std(),
+        "variance_outside": _log(outside[0] / outside[1]),
+    }

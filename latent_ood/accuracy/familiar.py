@@ -20,7 +20,7 @@ class _Likeness(NamedTuple):
     size: float  # the effective number of rows in that test
 
 
-def anchored(estimate: Estimate, batch: Batch) -> Estimate:
+def drawn_to_source_accuracy(estimate: Estimate, batch: Batch) -> Estimate:
     """Draws the estimate toward the source's accuracy, as far as the batch is like it and large enough to show that."""
     accuracy, error, gap, size = _likeness(sampled(batch))
     # The gap must be within chance, or small outright. The limits were chosen on the pool that fitted the networks.

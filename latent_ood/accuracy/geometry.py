@@ -13,7 +13,7 @@ import numpy as np
 
 from latent_ood.accuracy.batch import Batch, Estimate
 from latent_ood.accuracy.evidence import Evidence, gather
-from latent_ood.accuracy.familiar import anchored
+from latent_ood.accuracy.familiar import drawn_to_source_accuracy
 
 WEIGHTS = Path(__file__).with_name("geometry.npz")
 
@@ -60,8 +60,9 @@ def _stored() -> tuple[dict[str, np.ndarray], float]:
 
 
 def geometry(batch: Batch) -> Estimate:
+    """The networks' estimate and interval, checked against the source's accuracy where the batch is like it."""
     stored, widening = _stored()
     value, below, above = weigh(stored, gather(batch))
     chance = 1.645 * math.sqrt(value * (1 - value) / batch.logits.shape[1])  # which matters in a small batch
     below, above = (max(widening * margin, chance) for margin in (below, above))
-    return anchored(Estimate(value, max(0.0, value - below), min(1.0, value + above)), batch)
+    return drawn_to_source_accuracy(Estimate(value, max(0.0, value - below), min(1.0, value + above)), batch)

@@ -76,14 +76,14 @@ def cholesky_inverse(matrix: Array) -> Array:
 
         return solve_triangular(cholesky(matrix), namespace(matrix).eye(len(matrix), dtype=matrix.dtype))
     try:
-        return _inverse(np.linalg.cholesky(matrix).T)
+        return _triangular_inverse(np.linalg.cholesky(matrix).T)
     except np.linalg.LinAlgError:
         return np.full_like(matrix, np.nan)
 
 
-def _inverse(upper: np.ndarray) -> np.ndarray:
-    """Of a triangular matrix, by halves. NumPy's takes eight times the work, and SciPy's brings a second BLAS."""
+def _triangular_inverse(upper: np.ndarray) -> np.ndarray:
+    """By halves. NumPy's general one takes four times as long, and SciPy's saves less than its import costs."""
     if (half := len(upper) // 2) < 32:
         return np.linalg.inv(upper)
-    first, second = _inverse(upper[:half, :half]), _inverse(upper[half:, half:])
+    first, second = _triangular_inverse(upper[:half, :half]), _triangular_inverse(upper[half:, half:])
     return np.block([[first, -first @ upper[:half, half:] @ second], [np.zeros((len(second), half)), second]])

@@ -112,9 +112,8 @@ def _kernel_grad(x: Array, grad: Array, stride: int, padding: Padding) -> Array:
     x = jnp.pad(x, ((0, 0), *padding, (0, 0)))
     shifted = [x[:, i::stride, j::stride][:, :height, :width] for i in range(3) for j in range(3)]
     patches = jnp.concatenate(shifted, -1).reshape(-1, 9 * inputs)
-    return jnp.matmul(patches.T, grad.reshape(-1, outputs), preferred_element_type=jnp.float32).reshape(
-        3, 3, inputs, outputs
-    )
+    taps = jnp.matmul(patches.T, grad.reshape(-1, outputs), preferred_element_type=jnp.float32)
+    return taps.reshape(3, 3, inputs, outputs)
 
 
 _convolve_3x3.defvjp(_forward_and_inputs, _backward)

@@ -50,9 +50,8 @@ def column_spreads(rows: Array, means: Array, index: np.ndarray) -> Array:
 
     def of_residuals(residuals: Array) -> tuple[Array, None]:
         residuals *= residuals
-        return xp.stack(
-            [xp.ones(len(residuals), rows.dtype) @ residuals, xp.einsum("ij,ij->j", *[residuals] * 2)]
-        ), None
+        second = xp.ones(len(residuals), rows.dtype) @ residuals
+        return xp.stack([second, xp.einsum("ij,ij->j", residuals, residuals)]), None
 
     (second, fourth), _ = _summed(of_residuals, rows, means, index, units, max(64, 2**17 // rows.shape[1]))
     return units * xp.sqrt(fourth / xp.where(second > 0, second, 1))

@@ -89,18 +89,18 @@ def _retried(attempt: Callable[..., tuple[Array, Array]], queries: Array, rows: 
     more than eight products and one pass of differences.
     """
 
-    def round_(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def one_round(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         rows, pending, by_differences = state
         origin = queries[pending.argmax()]
         nearness = -jnp.minimum(squared_norms(queries - origin), 1e38).astype(jnp.float32)
         chosen = largest(jnp.where(pending, nearness, -jnp.inf)[None], min(_RETRIED, len(queries)))[1][0]
         was_pending = pending[chosen]  # those come first
         found, proven = attempt(origin, jnp.where(by_differences, was_pending.sum(), 0), queries[chosen])
-        settled = was_pending & proven
-        rows = rows.at[chosen].set(jnp.where(settled[:, None], found, rows[chosen]))
-        return rows, pending.at[chosen].set(was_pending & ~settled), 8 * settled.sum() < was_pending.sum()
+        newly_proven = was_pending & proven
+        rows = rows.at[chosen].set(jnp.where(newly_proven[:, None], found, rows[chosen]))
+        return rows, pending.at[chosen].set(was_pending & ~proven), 8 * newly_proven.sum() < was_pending.sum()
 
-    return lax.while_loop(lambda state: state[1].any(), round_, (rows, ~proven, jnp.zeros_like(proven[0])))[0]
+    return lax.while_loop(lambda state: state[1].any(), one_round, (rows, ~proven, jnp.zeros_like(proven[0])))[0]
 
 
 def _attempt(
@@ -127,12 +127,12 @@ def _attempt(
 
     windows = [_window(rank, len(reference), queries.shape[1], 0 if measured is None else _WIDER) for rank in ranks]
     count = max(window.stop for window in windows)
-    shortlist = Shortlist(*_best(scores, reference, count, block_size), squared_norms(points))
+    shortlist = Shortlist(*_best_rows(scores, reference, count, block_size), squared_norms(points))
     rows, proven = _measure(queries, reference, shortlist, ranks, windows, block_size)
     return rows, proven if measured is None else proven | (measured > 0)
 
 
-def _best(scores: Callable[[Array], Array], reference: Array, count: int, block_size: int) -> tuple[Array, Array]:
+def _best_rows(scores: Callable[[Array], Array], reference: Array, count: int, block_size: int) -> tuple[Array, Array]:
     """The `count` largest scores and their rows, a block of the reference at a time."""
     turns = -(-len(reference) // block_size)
     size = -(-len(reference) // turns)
@@ -148,10 +148,9 @@ def _best(scores: Callable[[Array], Array], reference: Array, count: int, block_
     if turns == 1:
         return of_block(0)
     like = jax.eval_shape(of_block, 0)[0]
-    nothing = (
-        jnp.full_like(like, x, dtype, (len(like), count)) for x, dtype in ((-np.inf, "float32"), (_NO_ROW, "int32"))
-    )
-    return lax.fori_loop(0, turns, lambda turn, best: merged(best, of_block(turn), count), tuple(nothing))
+    lowest = jnp.full_like(like, -np.inf, "float32", (len(like), count))
+    nothing = lowest, jnp.full_like(lowest, _NO_ROW, "int32")
+    return lax.fori_loop(0, turns, lambda turn, best: merged(best, of_block(turn), count), nothing)
 
 
 def _window(rank: int, count: int, width: int, more: int) -> range:

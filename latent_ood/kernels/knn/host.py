@@ -61,28 +61,24 @@ class HostSearch:
 
         def search(group: np.ndarray) -> np.ndarray:
             own, first = queries[group], sketch.nearest_to_group(sketches[group], reference, seeds)
-            shortlist = scan.shortlist(own, first, None)
+            shortlist = scan.shortlist(own, first)
             reach = shortlist.estimates(last - 1) + rounding(shortlist, last, width)
             left = sketch.within_reach(sketches[group], reference, reach)
             left[first] = False
             if len(others := np.flatnonzero(left)) > 0.6 * count:
                 return group
-            shortlist = scan.shortlist(own, others, None, shortlist)
-            out[0][group], out[1][group] = scan.settle(own, shortlist, np.concatenate([first, others]), None)
+            shortlist = scan.shortlist(own, others, start=shortlist)
+            out[0][group], out[1][group] = scan.exact_neighbors(own, shortlist, np.concatenate([first, others]))
             return group[:0]
 
         return np.concatenate(in_parallel(search, groups))
 
     def _search_all(self, scan: Scan, queries: np.ndarray, chosen: np.ndarray, out: tuple[np.ndarray, ...]) -> None:
         def search(part: slice) -> None:
-            own = queries[part] if len(chosen) == len(queries) else queries[chosen[part]]
-            at = part if len(chosen) == len(queries) else chosen[part]
-            out[0][at], out[1][at] = scan.settle(own, scan.shortlist(own, None, None), None, None)
+            at = part if len(chosen) == len(queries) else chosen[part]  # a slice copies no query
+            own = queries[at]
+            out[0][at], out[1][at] = scan.exact_neighbors(own, scan.shortlist(own))
 
         if len(chosen):
-            in_parallel(
-                search,
-                blocks(
-                    len(chosen), min(max(1024, 2**19 // len(self.rows)), max(64, -(-len(chosen) // usable_cores())))
-                ),
-            )
+            per_core = max(64, -(-len(chosen) // usable_cores()))
+            in_parallel(search, blocks(len(chosen), min(max(1024, 2**19 // len(self.rows)), per_core)))

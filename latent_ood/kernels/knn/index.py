@@ -63,15 +63,12 @@ class Index:
         if not len(queries):
             return np.empty((0, len(ranks)), np.result_type(queries, self.rows)), np.empty((0, len(ranks)), np.intp)
         if exponent := self._on_host.rescaling(queries):
-            scaled = map_rows(lambda block: np.ldexp(block, exponent), self.rows)
-            distances, nearest = Index(scaled, self._block_size, self._devices).search(
-                np.ldexp(queries, exponent), ranks
-            )
+            scaled = Index(map_rows(lambda x: np.ldexp(x, exponent), self.rows), self._block_size, self._devices)
+            distances, nearest = scaled.search(np.ldexp(queries, exponent), ranks)
             return np.ldexp(distances, -exponent), nearest
         search = ((self._devices or is_large) and self._on_devices) or self._on_host
-        parts = [
-            search(queries[part], ranks) for part in blocks(len(queries), min(2**16, max(1024, 2**24 // max(ranks))))
-        ]
+        most_queries = min(2**16, max(1024, 2**24 // max(ranks)))
+        parts = [search(queries[part], ranks) for part in blocks(len(queries), most_queries)]
         distances, nearest = map(np.concatenate, zip(*parts, strict=True))
         return distances, nearest
 

@@ -11,6 +11,8 @@ from latent_ood.kernels.rows import blocks, squared_norms
 
 _PRODUCT_VALUES = 2**21
 
+Rows = np.ndarray | None  # numbers of the reference's rows, or None for all
+
 
 class Scan(NamedTuple):
     reference: np.ndarray
@@ -19,7 +21,7 @@ class Scan(NamedTuple):
     block_size: int
 
     def shortlist(
-        self, queries: np.ndarray, rows: np.ndarray | None, origin: np.ndarray | None, start: Shortlist | None = None
+        self, queries: np.ndarray, rows: Rows = None, origin: np.ndarray | None = None, start: Shortlist | None = None
     ) -> Shortlist:
         """Among `rows`, or all, and those of the shortlist `start`."""
         count, points = shortlist_length(self.ks, len(self.reference)), _relative(queries, origin)
@@ -30,8 +32,8 @@ class Scan(NamedTuple):
         assert best is not None
         return Shortlist(*best, squared_norms(points))
 
-    def settle(
-        self, queries: np.ndarray, shortlist: Shortlist, rows: np.ndarray | None, origin: np.ndarray | None
+    def exact_neighbors(
+        self, queries: np.ndarray, shortlist: Shortlist, rows: Rows = None, origin: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Exact distances and rows, from a shortlist among `rows`.
 
@@ -52,11 +54,11 @@ class Scan(NamedTuple):
             for scores, labels in self._scores(_relative(queries[half], origin), rows, origin):
                 near.append(labels[(scores >= floors[half, None]).any(0)])
             own, left, pivot = queries[half], np.unique(np.concatenate(near)), queries[half[0]]
-            distances[half], nearest[half] = self.settle(own, self.shortlist(own, left, pivot), left, pivot)
+            distances[half], nearest[half] = self.exact_neighbors(own, self.shortlist(own, left, pivot), left, pivot)
         return distances, nearest
 
     def _scores(
-        self, points: np.ndarray, rows: np.ndarray | None, origin: np.ndarray | None
+        self, points: np.ndarray, rows: Rows, origin: np.ndarray | None
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         size = max(_PRODUCT_VALUES // max(len(points), points.shape[1] * (rows is not None)), 8 * max(self.ks))
         for part in blocks(len(self.reference if rows is None else rows), min(size, self.block_size)):

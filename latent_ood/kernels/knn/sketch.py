@@ -56,13 +56,12 @@ def is_worthwhile(basis: Basis, queries: np.ndarray, reference: np.ndarray, k: i
     (own, others), (centered, other_centered) = map(basis.sketch, rows), (x - basis.mean for x in rows)
     exact, bounds = centered @ other_centered.T - others[:, -2], own[:, :-2] @ others[:, :-2].T - others[:, -2]
     rank = 2 + k * len(others) // len(reference)
-    return np.median((bounds >= np.partition(exact, -rank)[:, -rank, None]).mean(1)) < _MOST_SURVIVING + rank / len(
-        others
-    )
+    surviving = (bounds >= np.partition(exact, -rank)[:, -rank, None]).mean(1)
+    return np.median(surviving) < _MOST_SURVIVING + rank / len(others)
 
 
 def similar_groups(sketches: np.ndarray) -> list[np.ndarray]:
-    """Row numbers, in groups of about `GROUP`, by a few rounds of k-means."""
+    """Row numbers, in groups of about `GROUP`, by three rounds of k-means. Importing SciPy's would take longer."""
     points = sketches[:, : min(32, sketches.shape[1] - 3)].copy()
     centers = points[np.random.default_rng(0).choice(len(points), -(-len(points) // GROUP), replace=False)]
     for _ in range(3):
