@@ -148,6 +148,17 @@ def test_other_machines_are_told_the_host_name_and_a_chosen_port(tmp_path, monke
     assert address_for(0, tmp_path, on_one_machine=False)[0] == f"{socket.gethostname()}:4321"
 
 
+def test_a_later_job_of_the_same_name_is_not_heard(tmp_path):
+    own, later = (Notes(tmp_path, "job", 0, 1) for _ in range(2))
+    own.post()
+    own.roll_call(30)
+    later.post(failure="the workdir is in use")
+    assert not Cluster(0, 1, own).others_failed()
+    later.close()
+    own.post()
+    assert own.read() == [own.own]
+
+
 def test_a_stage_holds_all_back_each_time_and_a_failure_reaches_all(tmp_path):
     events = []
 

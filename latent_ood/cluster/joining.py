@@ -46,7 +46,7 @@ def joined(
     import jax
 
     # Processes may know the coordinator's host by different names, but its port is the same for all.
-    job, patience = address.rpartition(":")[2] if address else launch.job, max(5 * heartbeat, 60)
+    job, patience = launch.job + (address or "").rpartition(":")[2], max(5 * heartbeat, 60)
     with closing(Notes(shared_folder, job, launch.rank, launch.size)) as notes:
         # Each replaces any earlier run's note before it joins, so from then on every note is this run's.
         notes.post(gpus=[] if os.environ.get("JAX_LOCAL_DEVICE_IDS") else gpus.visible())
@@ -54,7 +54,7 @@ def joined(
         with _repeating(notes.post, 0.1):
             _connect(launch, address, heartbeat, patience)
         signal.signal(signal.SIGTERM, _stop)  # JAX's handler only takes note, and none would end process 0 too soon
-        _take_own_gpus([note["gpus"] for note in notes.wait_for(all, patience)], launch.rank)
+        _take_own_gpus([note["gpus"] for note in notes.roll_call(patience)], launch.rank)
         jax.local_devices()  # opening them waits for every process, so do it before any is busy with its data
         try:
             with _repeating(_watchdog(notes, address), heartbeat / _BEATS):

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import secrets
 import threading
 import time
 import zlib
@@ -23,7 +24,8 @@ class Notes:
 
     def __init__(self, folder: Path, job: str, rank: int, size: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.own: Note = {}
+        self.own: Note = {"author": secrets.token_hex(8)}
+        self._authors: set[str] = set()
         self._paths = [folder / f"{_PREFIX}{zlib.crc32(os.fsencode(job)):08x}-{each}" for each in range(size)]
         self._folder, self._path, self._lock = folder, self._paths[rank], threading.Lock()
 
@@ -38,8 +40,15 @@ class Notes:
                 file.truncate()
 
     def read(self) -> list[Note]:
-        """By rank. One that is missing or half written is empty."""
-        return list(map(_read, self._paths))
+        """By rank. One that is missing, half written or a stranger's is empty."""
+        notes = map(_read, self._paths)
+        return [note if not self._authors or note.get("author") in self._authors else {} for note in notes]
+
+    def roll_call(self, patience: float) -> list[Note]:
+        """Waits for every note. From then on only their authors are heard, even if another job takes the same name."""
+        notes = self.wait_for(all, patience)
+        self._authors = {note["author"] for note in notes}
+        return notes
 
     def wait_for(self, is_ready: Callable[[list[Note]], bool], patience: float = math.inf) -> list[Note]:
         """Reads the notes until they are ready."""
