@@ -8,51 +8,56 @@ it, points and images are synthetic. Each side runs in a process of its own, wit
 A peer that is not installed is skipped. On a GPU, install ".[cuda13,benchmark]".
 """
 
-import argparse
+import asyncio
 import importlib
-import json
 import re
 import sys
+from functools import partial
 from pathlib import Path
 
-sys.path.insert(0, str(ROOT := Path(__file__).resolve().parents[1]))
-sys.path.append(str(ROOT / "tests"))
+import support
+from support import harness, machine
+from support.inputs import CACHE, Inputs
 
-import platformdirs
-from benchmarks import harness
-from support import installation
+from latent_ood.files import write_json
 
 GROUPS = ("knn", "detectors", "training", "embedding", "features", "gpu")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = support.parser(__doc__)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"{', '.join(GROUPS)}; by default all but gpu")
     parser.add_argument("--match", default="", help="only the cases whose name has this pattern")
     parser.add_argument("--data", type=Path)
-    parser.add_argument("--cache", type=Path, default=platformdirs.user_cache_path("latent_ood") / "benchmark")
+    parser.add_argument("--cache", type=Path, default=CACHE / "benchmark")
     parser.add_argument("--rounds", type=int, default=3, help="warm timings of each side; long cases take fewer")
-    parser.add_argument("--small", action="store_true", help="rehearse at a tiny size, on the CPU, with no download")
     parser.add_argument("--json", type=Path, help="also write the results here, after each case")
     args = parser.parse_args()
     if unknown := set(args.groups) - set(GROUPS):
         parser.error(f"no group {min(unknown)!r}")
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
-    installation.require_one_cudnn()
+    machine.require_one_cudnn()
 
-    inputs = harness.Inputs.of(args.data, args.cache, args.small)
-    source = "real" if args.data else "synthetic"
-    results = {"machine": harness.machine(args.small), "data": source, "small": args.small, "cases": []}
-    print(results["machine"], f"{source} data", flush=True)
-    for group in sorted(args.groups or GROUPS[:-1], key=GROUPS.index):  # gpu last: it changes the environment
-        cases = importlib.import_module(f"benchmarks.{group}").cases(inputs)
-        for result in harness.run((case for case in cases if re.search(args.match, case.name)), args.rounds):
-            results["cases"].append({"group": group} | result)
-            print(harness.described(result, results["machine"]["gflops"]), flush=True)
-            if args.json:
-                args.json.write_text(json.dumps(results, indent=2))
-    if failed := [case["name"] for case in results["cases"] if case["status"] != "passed"]:
+    inputs, facts = Inputs.of(args.data, args.cache, args.small), machine.host(args.small)
+    results = {"machine": facts, "data": "real" if args.data else "synthetic", "small": args.small, "cases": []}
+    print(facts, f"{results['data']} data", flush=True)
+
+    def record(group: str, result: harness.Result) -> None:
+        results["cases"].append({"group": group} | result)
+        print(harness.described(result, facts), flush=True)
+        if args.json:
+            write_json(args.json, results)
+
+    for group in sorted(args.groups or GROUPS[:-1], key=GROUPS.index):
+        module = importlib.import_module(f"benchmarks.{group}")
+        if group == "gpu":  # last, since it changes the environment
+            module.set_environment(args.small)
+            facts.update(module.card(args.small))
+            print(facts["device"], flush=True)
+        cases = [case for case in module.cases(inputs) if re.search(args.match, case.name)]
+        asyncio.run(harness.run(cases, partial(record, group), args.rounds))
+    if failed := [case["name"] for case in results["cases"] if case["status"] != harness.PASSED]:
         sys.exit(f"answers are wrong or differ, or a side failed: {'; '.join(failed)}")
 
 

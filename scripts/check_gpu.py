@@ -8,20 +8,16 @@ of the benchmark are timed. All inputs are synthetic. A step that fails or runs 
 rest go on. The exit status is 0 only if all passed. For an offline machine, see `check_gpu_requirements.txt`.
 """
 
-import argparse
+import asyncio
 import re
 import signal
 import sys
 import tempfile
 import time
-from contextlib import closing
 from pathlib import Path
 
-sys.path.insert(0, str(ROOT := Path(__file__).resolve().parents[1]))
-sys.path.append(str(ROOT / "tests"))
-
-from support import installation
-from support.worker import FAILED
+import support
+from support import harness, machine
 
 _REQUIREMENTS = Path(__file__).with_name("check_gpu_requirements.txt")
 # What that file takes for granted.
@@ -34,67 +30,67 @@ _PEERS = ("torch", "pytorch-ood")
 
 def require_packages() -> None:
     listed = re.findall(r"^[\w-]+", _REQUIREMENTS.read_text(), re.MULTILINE)
-    absent = installation.missing(dict.fromkeys([*_USUAL.split(), *listed, *_PEERS]))
+    absent = machine.missing(dict.fromkeys([*_USUAL.split(), *listed, *_PEERS]))
     if set(absent) - set(_PEERS):
         sys.exit(f"not installed: {', '.join(absent)}. See {_REQUIREMENTS}")
     if absent:
         print(f"not installed: {', '.join(absent)}. The peers that need them are skipped", flush=True)
 
 
-def check(args: argparse.Namespace, folder: Path, began: float) -> dict[str, dict]:
+async def check(folder: Path, small: bool, match: re.Pattern, seconds: float, json: Path | None) -> dict[str, dict]:
     """Each step's result, by name."""
+    began = time.monotonic()
     # Only now, when a missing package has been named, and in this order, so that JAX finds its settings.
-    from benchmarks import gpu, harness
+    from benchmarks import gpu
 
-    gpu.set_environment(args.small)
-    from gpu_checks import plan, schedule
+    gpu.set_environment(small)
+    import jax
+    from gpu_checks import plan
+    from support.inputs import Inputs
 
     from latent_ood.files import write_json
 
-    inputs, machine = harness.Inputs(None, folder, args.small), plan.machine(args.small)
-    exactness, timings = (
-        [[step for step in lane if re.search(args.match, step.name)] for lane in lanes]
-        for lanes in (plan.exactness(inputs), [plan.timings(inputs)])
-    )
-    if not (names := [step.name for lane in (*exactness, *timings) for step in lane]):
-        sys.exit(f"no step matches {args.match.pattern!r}")
-    steps = {name: {"status": "not run"} for name in (machine.name, *names)}
+    jax.config.update("jax_platforms", "cpu")  # a card that hangs must not hold up the process that keeps the time
+    inputs = Inputs(None, folder, small)
+    *exactness, timings = ([step for step in lane if match.search(step.name)] for lane in plan.lanes(inputs))
+    if not (names := [step.name for lane in (*exactness, timings) for step in lane]):
+        sys.exit(f"no step matches {match.pattern!r}")
+    steps = {name: {"status": "not run"} for name in ("machine", *names)}
 
     def save() -> None:
-        if args.json:
-            passed, seconds = all(x["status"] == "passed" for x in steps.values()), round(time.monotonic() - began, 1)
-            facts = {"passed": passed, "seconds": seconds, "data": "synthetic", "small": args.small}
-            write_json(args.json, facts | {"steps": steps})
+        if json:
+            passed = all(step["status"] == harness.PASSED for step in steps.values())
+            facts = {"passed": passed, "seconds": round(time.monotonic() - began, 1), "data": "synthetic"}
+            write_json(json, facts | {"small": small, "steps": steps})
+
+    def record(result: harness.Result) -> None:
+        steps[result["name"]] = result
+        save()
+        print(harness.described(result, steps["machine"]), flush=True)
 
     save()
-    # Each stage must end by this share of the time. What one leaves goes to the next.
-    for lanes, share in (([[machine]], 0.15), (exactness, 0.6), (timings, 1)):
-        with closing(schedule.run(lanes, began + share * args.seconds)) as results:
-            for result in results:
-                steps[result["name"]] = result
-                save()
-                print(harness.described(result, steps[machine.name].get("gflops")), flush=True)
-        if steps[machine.name]["status"] == FAILED:  # there is no GPU to check
+    # Each stage may take this share of the time that is left.
+    for lanes, share in (([[plan.machine(small)]], 0.15), (exactness, 0.6), ([timings], 1)):
+        deadline = (now := time.monotonic()) + share * (began + seconds - now)
+        await asyncio.gather(*(harness.run(lane, record, 1 if small else 3, deadline) for lane in lanes))
+        if steps["machine"]["status"] == harness.FAILED:  # there is no GPU to check
             break
     return steps
 
 
 def main() -> None:
-    began = time.monotonic()
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = support.parser(__doc__)
     parser.add_argument("--json", type=Path, help="also write the results here, after each step")
     parser.add_argument("--seconds", type=float, default=520, help="the time limit (520)")
     parser.add_argument("--match", type=re.compile, default="", help="only the steps whose name has this pattern")
-    parser.add_argument("--small", action="store_true", help="rehearse at a tiny size, on the CPU")
     args = parser.parse_args()
-    installation.require_one_cudnn()
+    machine.require_one_cudnn()
     require_packages()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that the steps' processes are ended
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that the folder is removed
     with tempfile.TemporaryDirectory() as folder:
-        steps = check(args, Path(folder), began)
-    if unpassed := [
-        f"{name} ({step['status']})" for name, step in steps.items() if step["status"] not in ("passed", "not run")
-    ]:
+        steps = asyncio.run(check(Path(folder), **vars(args)))
+    unpassed = [f"{name} ({x['status']})" for name, x in steps.items() if x["status"] not in ("passed", "not run")]
+    if unpassed:
         sys.exit(f"did not pass: {'; '.join(unpassed)}")
     print(f"all {len(steps)} steps passed")
 

@@ -5,26 +5,21 @@
 Private memory is the process's anonymous resident memory: pages of a mapped file are the system's to drop.
 """
 
-import argparse
-import io
 import os
-import re
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
-
-sys.path.insert(0, str(ROOT := Path(__file__).resolve().parents[1]))
-sys.path.append(str(ROOT / "tests"))
 
 import numpy as np
 import pandas as pd
-from benchmarks import latents
+import support
+from benchmarks import knn, latents
 from PIL import Image
-from scipy.spatial.distance import cdist
-from support import rehearsal
+from support import ROOT, machine
+from support.inputs import Inputs
 
 from latent_ood.kernels.rows import blocks
 
@@ -37,85 +32,69 @@ np.save("found.npy", lo.kth_neighbor_distance(queries, reference, {k}, devices={
 """
 
 
-def measured(title: str, folder: Path, *words: str) -> None:
-    peak, start = 0, time.perf_counter()
-    with subprocess.Popen(
-        [sys.executable, *words], cwd=folder, env=os.environ | {"PYTHONPATH": str(ROOT)}, stdout=subprocess.DEVNULL
-    ) as process:
+def measured(title: str, folder: Path, words: list[str]) -> None:
+    """Runs Python with those arguments, and prints its time and its peak of private memory."""
+    peak, start, environment = 0, time.perf_counter(), os.environ | {"PYTHONPATH": str(ROOT)}
+    with subprocess.Popen([sys.executable, *words], cwd=folder, env=environment, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
-            found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-            peak = max(peak, int(found[1]) if found else 0)
+            peak = np.fmax(peak, machine.memory_mb("RssAnon", process.pid))
             time.sleep(0.02)
     if process.returncode:
         sys.exit(f"{title} failed")
-    print(f"{title:52}{time.perf_counter() - start:7.1f} s {peak / 1024:7.0f} MB", flush=True)
+    print(f"{title:52}{time.perf_counter() - start:7.1f} s {peak:7.0f} MB", flush=True)
 
 
-def references(folder: Path, count: int) -> None:
-    arrays, rng = latents.synthetic(min(count, 100_000), 2 * _QUERIES, 512), np.random.default_rng(0)
-    stored, queries = (
-        np.lib.format.open_memmap(folder / "reference.npy", "w+", np.float32, (count, 512)),
-        arrays["queries"][:_QUERIES],
-    )
+def detect(line: str) -> list[str]:
+    return ["-m", "latent_ood.detect", *line.split()]
+
+
+def references(inputs: Inputs, count: int) -> None:
+    folder, rng = inputs.cache, np.random.default_rng(0)
+    arrays = latents.synthetic(min(count, 100_000), 2 * _QUERIES, 512)
+    stored = np.lib.format.open_memmap(folder / "reference.npy", "w+", np.float32, (count, 512))
     for part in blocks(count, 50_000):  # unit-length mixtures of two points, so that no row repeats
         first, second = arrays["reference"][rng.integers(len(arrays["reference"]), size=(2, part.stop - part.start))]
         stored[part] = (mixed := first + 0.05 * second) / np.linalg.norm(mixed, axis=1, keepdims=True)
-    np.save(folder / "queries.npy", queries)
+    np.save(folder / "queries.npy", arrays["queries"][:_QUERIES])
     np.save(folder / "calibration.npy", arrays["queries"][_QUERIES:])
-    truth = np.partition(np.hstack([cdist(queries[:8], stored[part]) for part in blocks(count, 50_000)]), _K - 1)[
-        :, _K - 1
-    ]
-
-    def check(found: np.ndarray) -> None:
-        np.testing.assert_allclose(found[:8], truth, rtol=1e-4)
+    truth = knn.float64_distances(arrays["queries"][:8], stored, _K)
 
     for title, devices in (("on the host", "None"), ("streamed to 2 JAX devices", "jax.devices()")):
-        measured(f"{_QUERIES} x {count} x 512, {title}", folder, "-c", _SEARCH.format(k=_K, devices=devices))
-        check(np.load(folder / "found.npy"))
+        measured(f"{_QUERIES} x {count} x 512, {title}", folder, ["-c", _SEARCH.format(k=_K, devices=devices)])
+        np.testing.assert_allclose(np.load(folder / "found.npy")[:8], truth, rtol=1e-4)
     fit = f"fit --reference=reference.npy --calibration=calibration.npy --k={_K} --out=large"
-    for words in (fit, "score --detector=large --input=queries.npy --out=scores.csv"):
-        measured(f"detect {words.split()[0]} on that reference", folder, "-m", "latent_ood.detect", *words.split())
-    check(pd.read_csv(folder / "scores.csv").score)
+    for line in (fit, "score --detector=large --input=queries.npy --out=scores.csv"):
+        measured(f"detect {line.split()[0]} on that reference", folder, detect(line))
+    np.testing.assert_allclose(pd.read_csv(folder / "scores.csv").score[:8], truth, rtol=1e-4)
 
 
-def images(folder: Path, count: int, small: bool) -> None:
-    encoded = [io.BytesIO() for _ in range(500)]
-    for file, pixels in zip(
-        encoded, np.random.default_rng(0).integers(256, size=(500, 32, 32), dtype=np.uint8), strict=True
-    ):
-        Image.fromarray(pixels).save(file, "png")
-    for name, size in (("known", 500), ("few", count // 10), ("many", count)):
+def images(inputs: Inputs, count: int) -> None:
+    folder = inputs.cache
+    (folder / "known").mkdir()
+    for index, pixels in enumerate(np.random.default_rng(0).integers(256, size=(500, 32, 32), dtype=np.uint8)):
+        Image.fromarray(pixels).save(folder / f"known/{index:07d}.png")
+    measured("train the demo", folder, inputs.train_arguments("demo", "demo", {"num_seeds": 1}))
+    measured("detect fit", folder, detect("fit --reference=known --model=demo --out=small"))
+    for name, size in (("few", count // 10), ("many", count)):
         (folder / name).mkdir()
         for index in range(size):
-            (folder / name / f"{index:07d}.png").write_bytes(encoded[index % 500].getvalue())
-    measured("train the demo", folder, *rehearsal.train_arguments("demo", folder / "demo", small, {"num_seeds": 1}))
-    measured("detect fit", folder, "-m", "latent_ood.detect", "fit", "--reference=known", "--model=demo", "--out=small")
-    for name, size in (("few", count // 10), ("many", count)):
-        measured(
-            f"detect score, {size} images",
-            folder,
-            "-m",
-            "latent_ood.detect",
-            "score",
-            "--detector=small",
-            f"--input={name}",
-            "--out=scores.csv",
-        )
+            shutil.copyfile(folder / f"known/{index % 500:07d}.png", folder / f"{name}/{index:07d}.png")
+        score = detect(f"score --detector=small --input={name} --out=scores.csv")
+        measured(f"detect score, {size} images", folder, score)
         np.testing.assert_equal(np.isfinite(pd.read_csv(folder / "scores.csv").score).sum(), size)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = support.parser(__doc__)
     parser.add_argument("--references", type=int, help="rows; 0 skips that part")
     parser.add_argument("--images", type=int, help="files; 0 skips that part")
-    parser.add_argument("--small", action="store_true", help="rehearse at a tiny size")
     small = parser.parse_args().small
     parser.set_defaults(references=2000 if small else 2_000_000, images=50 if small else 100_000)
     args = parser.parse_args()
-    for check, count in ((references, args.references), (partial(images, small=small), args.images)):
+    for check, count in ((references, args.references), (images, args.images)):
         if count:
             with tempfile.TemporaryDirectory() as folder:
-                check(Path(folder), count)
+                check(Inputs(None, Path(folder), small), count)
 
 
 if __name__ == "__main__":

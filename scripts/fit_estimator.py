@@ -3,21 +3,17 @@
     pip install ".[test]" && python scripts/fit_estimator.py --data=DATA
 
 DATA holds `mstar10`, `ucmerced` and `coil100` (the shipped weights saw 17 of its objects).
-It takes about 35 minutes of one core, most of it to train the
-pool of classifiers, which is kept. The printed figures are cross-validated over kinds of shift.
+It takes about 35 minutes of one core, most of it to train the pool of classifiers, which is kept.
+The printed figures are cross-validated over kinds of shift.
 """
 
-import argparse
-import sys
 from pathlib import Path
-
-sys.path.insert(0, str(ROOT := Path(__file__).resolve().parents[1]))
-sys.path.append(str(ROOT / "tests"))
 
 import numpy as np
 import pandas as pd
-import platformdirs
+import support
 from estimator import episodes, networks, pool
+from support.inputs import CACHE, Inputs
 
 from latent_ood.accuracy import geometry
 from latent_ood.files import write_arrays
@@ -38,10 +34,9 @@ def cross_validated(drawn: list[episodes.Episode], steps: int) -> pd.DataFrame:
         for each in (each for each in drawn if each.kind in kinds):
             value, below, above = geometry.weigh(weights, each.evidence)
             error = each.accuracy - value
-            figures = {"error": abs(error), "cot_error": abs(each.cot - each.accuracy), "width": below + above}
-            rows.append(
-                {"mix": each.mix, "complete": each.complete, "needed": max(-error / below, error / above)} | figures
-            )
+            misses = {"error": abs(error), "cot_error": abs(each.cot - each.accuracy)}
+            margins = {"width": below + above, "needed": max(-error / below, error / above)}
+            rows.append({"mix": each.mix, "complete": each.complete} | misses | margins)
     return pd.DataFrame(rows)
 
 
@@ -50,26 +45,22 @@ def fit(drawn: list[episodes.Episode], steps: int, out: Path) -> None:
     # Margins that fit the shifts that were seen are too narrow for a new one, by this factor in the worst class mix.
     widening = table.groupby("mix").needed.quantile(_COVERAGE).max()
     table = table.assign(covered=table.pop("needed") <= widening, width=widening * table.width)
-    print(
-        f"{len(drawn)} episodes; margins widened by {widening:.2f}",
-        table.groupby(["complete", "mix"]).mean().round(3),
-        sep="\n",
-    )
+    print(f"{len(drawn)} episodes; margins widened by {widening:.2f}")
+    print(table.groupby(["complete", "mix"]).mean().round(3))
     weights = {name: array.astype(np.float16) for name, array in networks.fit(drawn, members=5, steps=steps).items()}
     write_arrays(out, weights | {"widening": widening})
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = support.parser(__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--cache", type=Path, default=platformdirs.user_cache_path("latent_ood") / "pool")
+    parser.add_argument("--cache", type=Path, default=CACHE / "pool")
     parser.add_argument("--out", type=Path, default=geometry.WEIGHTS, help="by default, over the shipped weights")
-    parser.add_argument("--small", action="store_true", help="rehearse on a tiny pool, with no download; needs --out")
     args = parser.parse_args()
     if args.small and args.out.resolve() == geometry.WEIGHTS.resolve():
         parser.error("--small needs another --out: its weights must not replace the shipped ones")
     per_set, steps = (1, 110) if args.small else (12, 4000)
-    files = sorted(pool.build(args.data, args.cache / ("small" if args.small else ""), args.small))
+    files = sorted(pool.build(Inputs.of(args.data, args.cache, args.small)))
     fit([each for file in files for each in episodes.draw(file, per_set)], steps, args.out)
 
 

@@ -1,5 +1,6 @@
 """Every script, run as a user would but at a tiny size, on synthetic files."""
 
+import asyncio
 import json
 import os
 import re
@@ -79,10 +80,9 @@ def assert_peers_are_compared_or_skipped(case):
     ours = {name for name in case["sides"] if name.startswith(("ours", "candidate"))}
     peers = (case["sides"].keys() | case["unmeasured"].keys()) - ours
     installed = {name for name in peers if all(map(find_spec, PEER_MODULES[name.partition(",")[0]]))}
-    assert case["status"] == "passed" and ours and peers and case["checked"] is True
+    assert case["status"] == "passed" and ours and peers and case["detail"]
     assert case["sides"].keys() - ours == case["ratios"].keys() - ours == installed
     assert all(case["unmeasured"][name]["status"] == "skipped" for name in peers - installed)
-    assert case["agree"] is (True if installed else None)
 
 
 def benchmarked(script, file, *args):
@@ -112,14 +112,12 @@ def test_benchmark(script, data, tmp_path, source):
 
 
 @pytest.mark.parametrize("group", WITHOUT_DATA)
-def test_benchmark_groups_that_read_no_data(script, data, tmp_path, group):
-    cases = benchmarked(script, tmp_path / "out.json", group, f"--match={WITHOUT_DATA[group]}", f"--data={data}")[
-        "cases"
-    ]
+def test_benchmark_groups_that_read_no_data(script, tmp_path, group):
+    cases = benchmarked(script, tmp_path / "out.json", group, f"--match={WITHOUT_DATA[group]}")["cases"]
     assert cases
     for case in cases:
         if group == "features":
-            assert list(case["sides"]) == ["ours"] and case["agree"] is None
+            assert list(case["sides"]) == ["ours"] and case["status"] == "passed"
         else:
             assert_peers_are_compared_or_skipped(case)
 
@@ -158,7 +156,7 @@ def test_check_gpu(script, tmp_path):
     assert results["passed"] and results["data"] == "synthetic"
     assert all(any(name.startswith(f"detector {method},") for name in results["steps"]) for method in METHODS)
     timings = [step for name, step in results["steps"].items() if name.startswith("timing")]
-    assert len(timings) == 3
+    assert len(timings) == 14  # training, twelve detectors and a search
     for case in timings:
         assert_peers_are_compared_or_skipped(case)
 
@@ -188,36 +186,65 @@ def test_two_cudnns_are_refused(script, tmp_path, name):
     assert "nvidia-cudnn-cu12 and nvidia-cudnn-cu13" in refusal and "pip install" in refusal
 
 
-def test_steps_go_on_after_a_hang_an_error_and_a_crash_and_leave_no_process(importable, tmp_path):
-    from gpu_checks.schedule import Step, run
+def results_of(steps, **options):
+    from support.harness import run
+
+    results = []
+    asyncio.run(run(steps, results.append, **options))
+    return results
+
+
+def test_steps_go_on_after_an_error_and_a_crash_and_leave_no_process(importable, tmp_path):
+    from support.harness import Check
 
     os.mkfifo(pipe := tmp_path / "pipe")
     with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as reader:
         leave_a_child = f"exec >'{pipe}'; echo started; sleep 600 &"
         steps = [
-            Step("leaves a child", partial(eval, f"{{'status': __import__('os').system({leave_a_child!r})}}")),
-            Step("hangs", partial(time.sleep, 600), share=1e-3),
-            Step("raises", partial(int, "x")),
-            Step("crashes", partial(os._exit, 1)),
-            Step("passes", partial(dict, status="passed")),
+            Check("raises", partial(int, "x")),
+            Check("crashes", partial(os._exit, 1)),
+            Check("leaves a child", partial(eval, f"{{'status': __import__('os').system({leave_a_child!r})}}")),
         ]
-        statuses = [result["status"] for result in run([steps], time.monotonic() + 500)]
-        assert statuses == [0, "out of time", "failed", "failed", "passed"]
+        assert [result["status"] for result in results_of(steps)] == ["failed", "failed", 0]
         assert reader.read(100) == b"started\n"
         assert select.select([reader], [], [], 60)[0] and reader.read(1) == b""  # no process holds the pipe now
 
 
+def test_a_step_that_hangs_leaves_time_for_the_next(importable):
+    from support.harness import Check
+
+    steps = [Check("hangs", partial(time.sleep, 600)), Check("passes", partial(dict, status="passed"))]
+    results = results_of(steps, deadline=time.monotonic() + 20)
+    assert [result["status"] for result in results] == ["out of time", "passed"]
+
+
 def test_a_side_that_fails_or_answers_wrongly_fails_its_case_and_the_others_are_still_timed(importable):
-    from benchmarks.harness import Case, run
+    from support.harness import Case
 
     def is_one(answers):
         return answers["ours"] == 1, ""
 
     one, two, broken = (partial(partial, int, text) for text in "12x")
     cases = [{"ours": one}, {"ours": two}, {"candidate": broken, "ours": one}]
-    results = list(run([Case("", sides, is_one) for sides in cases], rounds=1))
+    results = results_of([Case("", sides, is_one) for sides in cases], rounds=1)
     assert [result["status"] for result in results] == ["passed", "failed", "failed"]
     assert list(results[2]["sides"]) == ["ours"] and "ValueError" in results[2]["unmeasured"]["candidate"]["detail"]
+
+
+def test_each_judge_refuses_a_peer_that_differs(importable):
+    from benchmarks import detectors, embedding, knn, training
+
+    queries, reference = np.random.default_rng(0).normal(size=(2, 50, 8))
+    distances = np.linalg.norm(queries[:, None] - reference, axis=2).min(1)
+    [twin] = (case for case in detectors.twins("", dict) if case.name.startswith("vim"))
+    for judge, peer, right, wrong in (
+        (knn.case("", {}, lambda: (queries, reference), 1).judge, "FAISS", distances, 1.001 * distances),
+        (twin.judge, "pytorch-ood", (distances, None), (np.sort(distances), None)),
+        (training.case("", {}, 1).judge, "Keras", 1.0, 2.5),
+        (partial(embedding._logits_agree, 50), "PyTorch", queries, 1.05 * queries),
+    ):
+        assert judge({"ours": right})[0] and judge({"ours": right, peer: right})[0]
+        assert not judge({"ours": right, peer: wrong})[0]
 
 
 @pytest.mark.parametrize("found", [1.1, np.nan])

@@ -1,37 +1,40 @@
 """Fitting, calibrating and scoring, against each detector's twin in pytorch-ood, with the same settings."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 from benchmarks import latents
-from benchmarks.harness import Case, Inputs, Work
+from support.harness import Case, Work
+from support.inputs import Arrays, Inputs
 
 import latent_ood as lo
 from latent_ood.detectors import parse_method
 
 _ALPHA = 0.01
-ON_LOGITS = ("msp", "max_logit", "energy", "gen")
-TWINS = ("knn:k=50", "mahalanobis", "mahalanobis:relative", "vim", "nnguide", "fdbd", "react", "scale", *ON_LOGITS)
-
-_load = partial(latents.load, stand_in=latents.rectified)
-
-
-def arguments(arrays: latents.Arrays, text: str) -> tuple[list[np.ndarray], np.ndarray, tuple[np.ndarray, ...]]:
-    """The reference, calibration and queries, as logits if the method takes only those; labels; and the head."""
-    head, calibration = (arrays["weights"], arrays["bias"]), max(100, len(arrays["queries"]) // 5)
-    sets = [arrays["reference"], *np.split(arrays["queries"], [calibration])]
-    return [x @ head[0] + head[1] for x in sets] if text in ON_LOGITS else sets, arrays["labels"], head
+_ON_LOGITS = ("msp", "max_logit", "energy", "gen")
+TWINS = ("knn:k=50", "mahalanobis", "mahalanobis:relative", "vim", "nnguide", "fdbd", "react", "scale", *_ON_LOGITS)
+UNSHRUNK = ":shrinkage=1e-9"  # its Mahalanobis has no shrinkage, so with this ours is the same estimate
 
 
-def ours(text: str, sets: list[np.ndarray], labels: np.ndarray, head: tuple[np.ndarray, ...]) -> Work:
-    """Returns scores and decisions for the last of `sets`."""
-    (method, options), key = parse_method(text), "logits" if text in ON_LOGITS else "features"
-    reference, calibration, queries = ({key: rows} for rows in sets)
-    options |= (
-        {"labels": labels} if method == "mahalanobis" else {} if method in ("knn", *ON_LOGITS) else {"head": head}
-    )
+def _sets(text: str, arrays: Arrays) -> list[np.ndarray]:
+    """The reference, calibration and queries, as logits if the method takes only those."""
+    sets = [arrays[name] for name in ("reference", "calibration", "queries")]
+    return [x @ arrays["weights"] + arrays["bias"] for x in sets] if text in _ON_LOGITS else sets
+
+
+def ours(text: str, arrays: Arrays, device: str | None = None) -> Work:
+    """Its work returns the queries' scores and decisions."""
+    sets, head = _sets(text, arrays), (arrays["weights"], arrays["bias"])
+    if device:
+        import jax
+
+        sets, head = jax.block_until_ready(jax.device_put((sets, head)))
+    reference, calibration, queries = ({"logits" if text in _ON_LOGITS else "features": rows} for rows in sets)
+    method, options = parse_method(text)
+    if method not in ("knn", *_ON_LOGITS):
+        options |= {"labels": arrays["labels"]} if method == "mahalanobis" else {"head": head}
 
     def work() -> tuple[np.ndarray, np.ndarray]:
         detector = lo.fit_detector(method, reference, calibration=calibration, alpha=_ALPHA, **options)
@@ -40,21 +43,22 @@ def ours(text: str, sets: list[np.ndarray], labels: np.ndarray, head: tuple[np.n
     return work
 
 
-def theirs(text: str, sets: list[Any], labels: np.ndarray, head: tuple[np.ndarray, ...], device: str = "cpu") -> Work:
+def theirs(text: str, arrays: Arrays, device: str | None = None) -> Work:
     import torch
     from pytorch_ood import detector as peer
 
     torch.set_grad_enabled(False)
     # Its kNN is scikit-learn's, and refuses a reference that is on a GPU.
     device = "cpu" if text.startswith("knn") else device
-    reference, calibration, queries = (torch.as_tensor(rows, device=device) for rows in sets)
-    targets, linear = torch.as_tensor(labels, device=device).long(), torch.nn.Linear(*head[0].shape, device=device)
-    linear.load_state_dict({"weight": torch.from_numpy(head[0].T), "bias": torch.from_numpy(head[1])})
+    reference, calibration, queries = (torch.as_tensor(rows, device=device) for rows in _sets(text, arrays))
+    targets = torch.as_tensor(arrays["labels"], device=device).long()
+    linear = torch.nn.Linear(*arrays["weights"].shape, device=device)
+    linear.load_state_dict({"weight": torch.from_numpy(arrays["weights"].T), "bias": torch.from_numpy(arrays["bias"])})
 
-    def fitted() -> Any:
-        if text in ON_LOGITS:
+    def fitted() -> Callable[[Any], Any]:
+        if text in _ON_LOGITS:
             kinds = {"msp": peer.MaxSoftmax, "max_logit": peer.MaxLogit, "energy": peer.EnergyBased}
-            return kinds.get(text, partial(peer.GEN, M=100 if len(head[1]) > 100 else None))(None).predict_logits
+            return kinds.get(text, partial(peer.GEN, M=100 if len(linear.bias) > 100 else None))(None).predict_logits
         if text == "react":
             return peer.ReAct(None, linear).fit_feature_maps(reference, targets).predict_feature_maps
         if text == "scale":
@@ -78,46 +82,36 @@ def theirs(text: str, sets: list[Any], labels: np.ndarray, head: tuple[np.ndarra
     return work
 
 
-def _prepared(side: Any, inputs: Inputs, width: int, text: str) -> Work:
-    return side(text, *arguments(_load(width, inputs), text))
+def _prepared(side: Callable[..., Work], text: str, load: Callable[[], Arrays], device: str | None) -> Work:
+    arrays = load()
+    calibration, queries = np.split(arrays["queries"], [max(100, len(arrays["queries"]) // 5)])
+    return side(text, arrays | {"calibration": calibration, "queries": queries}, device)
 
 
-def rank_correlation(text: str, first: np.ndarray, second: np.ndarray) -> tuple[bool, float]:
-    """Whether it is as high as a twin's should be, and its value."""
+def _ranks_agree(text: str, answers: dict[str, tuple[np.ndarray, np.ndarray]]) -> tuple[bool, str]:
+    """Our last side, which has the peer's settings, must rank the queries as the peer does."""
     from scipy.stats import spearmanr
 
-    # Its Mahalanobis has no shrinkage, and its GEN clamps probabilities at 1e-7.
-    correlation = spearmanr(first, second).statistic
-    return correlation > (0.95 if text.startswith(("mahalanobis", "gen")) else 0.99), correlation
+    scores = {name: own for name, (own, _) in answers.items()}
+    if (peer := scores.pop("pytorch-ood", None)) is None:
+        return 0 < np.ptp(scores["ours"]) < np.inf, "no peer ranks them"
+    correlations = {name: spearmanr(own, peer).statistic for name, own in scores.items()}
+    bar = 0.95 if text == "gen" else 0.99  # its GEN clamps probabilities at 1e-7
+    listed = ", ".join(f"{value:.4f} ({name})" for name, value in correlations.items())
+    return np.isfinite(scores["ours"]).all() and list(correlations.values())[-1] > bar, f"rank correlation {listed}"
 
 
-def _ranks_agree(text: str, answers: dict[str, Any]) -> tuple[bool, str]:
-    agree, correlation = rank_correlation(text, *(scores for scores, _ in answers.values()))
-    return agree, f"rank correlation {correlation:.4f}"
-
-
-def _follows_its_definition(inputs: Inputs, width: int, text: str, answers: dict[str, Any]) -> tuple[bool, str]:
-    import references
-
-    arrays, (method, options), (found, _) = _load(width, inputs), parse_method(text), answers["ours"]
-    head = arrays["weights"].astype(float), arrays["bias"].astype(float)
-    fit, new = (
-        lo.Embedding(rows.astype(float), rows @ head[0] + head[1], labels=labels, head=head)
-        for rows, labels in ((arrays["reference"], arrays["labels"]), (arrays["queries"][-len(found) :], None))
-    )
-    expected = getattr(references, method)(fit, new, **options)
-    error = np.abs(found - expected).max() / np.abs(expected).max()
-    return error <= 1e-3, f"error against float64 {error:.0e}"
+def twins(size: str, load: Callable[[], Arrays], device: str | None = None) -> Iterator[Case]:
+    """With a `device`, as PyTorch names it, each side's inputs start there."""
+    for text in TWINS:
+        sides = {"ours": partial(_prepared, ours, text, load, device)}
+        if text.startswith("mahalanobis"):
+            sides["candidate, no shrinkage"] = partial(_prepared, ours, text + UNSHRUNK, load, device)
+        sides["pytorch-ood"] = partial(_prepared, theirs, text, load, device)
+        yield Case(f"{text}, {size}", sides, partial(_ranks_agree, text), hurried=bool(device))
 
 
 def cases(inputs: Inputs) -> Iterator[Case]:
     for width in (256, 2048):
-        columns = _load(width, inputs)["reference"].shape[1]
-        for text in TWINS:
-            sides = {
-                name: partial(_prepared, x, inputs, width, text)
-                for name, x in (("ours", ours), ("pytorch-ood", theirs))
-            }
-            # At full size the definitions would take longer than the benchmark.
-            check = partial(_follows_its_definition, inputs, width, text) if inputs.small else None
-            yield Case(f"{text}, {columns} wide", sides, check, partial(_ranks_agree, text))
+        load = partial(latents.load, width, inputs, latents.rectified)
+        yield from twins(f"{load()['reference'].shape[1]} wide", load)

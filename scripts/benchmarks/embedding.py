@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 from benchmarks import peers, training
-from benchmarks.harness import Case, Inputs, Work
 from PIL import Image
-from support import rehearsal
+from support.harness import Case, Work
+from support.inputs import Inputs
 
 import latent_ood as lo
 from latent_ood import runtime
@@ -24,11 +24,9 @@ Weights = dict[str, Any] | str  # ResNet-20's variables, or the source of ResNet
 def _files(inputs: Inputs, folder: str, shape: tuple[int, ...], count: int) -> list[Path]:
     if inputs.data:
         return (found := image_files(inputs.data / folder))[:: max(1, len(found) // count)][:count]
-    files, rng = (
-        [inputs.cache / "synthetic" / folder / f"{index}.jpg" for index in range(count)],
-        np.random.default_rng(0),
-    )
+    files = [inputs.cache / "synthetic" / folder / f"{index}.jpg" for index in range(count)]
     files[0].parent.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(0)
     for file in files:
         Image.fromarray(rng.integers(256, size=shape, dtype=np.uint8)).save(file)
     return files
@@ -67,23 +65,20 @@ def _pytorch(files: list[Path], weights: Weights, batch: int) -> Work:
     return work
 
 
-def _tells_files_apart(count: int, answers: dict[str, np.ndarray]) -> tuple[bool, str]:
+def _logits_agree(count: int, answers: dict[str, np.ndarray]) -> tuple[bool, str]:
+    """Ours tell the files apart, and each peer's are near them. PyTorch's users resize in 8 bits, and we in floats."""
     logits = answers["ours"]
     distinct = len(np.unique(logits[np.isfinite(logits).all(1)], axis=0))
-    return len(logits) == count and distinct > 0.9 * count, f"{distinct} distinct finite rows from {count} files"
-
-
-def _logits_agree(answers: dict[str, np.ndarray]) -> tuple[bool, str]:
-    # PyTorch's users resize in 8 bits, and we in floats.
-    gap = max(np.linalg.norm(x - answers["ours"]) / np.linalg.norm(x) for x in answers.values())
-    return gap < 0.02, f"logits within {gap:.0e}"
+    gap = np.max([np.linalg.norm(x - logits) / np.linalg.norm(x) for x in answers.values()])
+    good = len(logits) == count and distinct > 0.9 * count and gap < 0.02
+    return good, f"{distinct} distinct finite rows from {count} files; all sides' logits within {gap:.0e}"
 
 
 def cases(inputs: Inputs) -> Iterator[Case]:
     chips, scenes = (8, 4) if inputs.small else (1536, 64)
     blocks = training.blocks(inputs.small)
     resnet20 = training.initial_variables(blocks)
-    resnet50 = rehearsal.resnet50("timm/resnet50.a1_in1k", inputs.cache, inputs.small)
+    resnet50 = inputs.resnet50("timm/resnet50.a1_in1k")
     jobs = (
         ("ResNet-20", _files(inputs, "mstar10/test", (128, 128), chips), resnet20, "PyTorch", training.FLOPS / 3),
         ("ResNet-50", _files(inputs, "ucmerced", (256, 256, 3), scenes), resnet50, "PyTorch with timm", 8.2e9),
@@ -91,5 +86,5 @@ def cases(inputs: Inputs) -> Iterator[Case]:
     for name, files, weights, peer, flops in jobs:
         sides = {"ours": partial(_ours, files, weights, blocks)}
         sides |= {f"{peer}, batch {batch}": partial(_pytorch, files, weights, batch) for batch in (8, 64)}
-        check = partial(_tells_files_apart, count := len(files))
-        yield Case(f"{name} from files", sides, check, _logits_agree, flops * count, count, fresh=True)
+        count = len(files)
+        yield Case(f"{name} from files", sides, partial(_logits_agree, count), flops * count, count, fresh=True)

@@ -2,22 +2,23 @@
 
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from benchmarks import latents
-from benchmarks.harness import Case, Inputs, Work
-from support import rehearsal
+from support import ROOT
+from support.harness import Case, Work
+from support.inputs import Inputs
 
 import latent_ood as lo
 
 
-def _command(*words: object) -> Work:
-    line = [sys.executable, "-m", f"latent_ood.{words[0]}", *map(str, words[1:])]
-    return lambda: subprocess.run(line, check=True, capture_output=True, cwd=rehearsal.ROOT).returncode
+def _command(name: str, *words: str) -> Work:
+    line = [sys.executable, "-m", f"latent_ood.{name}", *words]
+    return lambda: subprocess.run(line, check=True, capture_output=True, cwd=ROOT).returncode
 
 
 def _rows(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -59,23 +60,20 @@ def _checkpoint(folder: Path, count: int) -> Work:
 
     weights = {str(layer): np.random.default_rng(0).random(count // 100, np.float32) for layer in range(100)}
     state = State(np.array(0), np.array(0), weights, [weights, weights])
-    return lambda: (
-        checkpoints.save(folder / "checkpoints", 1, state),
-        checkpoints.last_good_epoch(folder / "checkpoints"),
-    )
+    # Only the epoch is the answer, or the state would be sent back.
+    return lambda: (checkpoints.save(folder / "checkpoints", 1, state), checkpoints.newest(folder / "checkpoints")[0])
 
 
-def _report(workdir: Path, small: bool) -> Work:
-    rehearsal.train("demo", workdir, small, {"num_seeds": 1})
-    return _command("evaluate", f"--workdir={workdir}")
+def _report(inputs: Inputs) -> Work:
+    return _command("evaluate", f"--workdir={inputs.trained('demo', 'features/demo1', {'num_seeds': 1})}")
 
 
 def cases(inputs: Inputs) -> Iterator[Case]:
     (folder := inputs.cache / "features").mkdir(parents=True, exist_ok=True)
     for name in ("train", "detect"):
         yield Case(f"{name} --help", {"ours": partial(_command, name, "--help")})
-    yield Case("evaluate on the demo, with its report", {"ours": partial(_report, folder / "demo1", inputs.small)})
-    jobs: list[tuple[str, Callable[[Path, int], Work], int]] = [
+    yield Case("evaluate on the demo, with its report", {"ours": partial(_report, inputs)})
+    for name, prepare, count in (
         ("detect fit, rows of .npy", _fit, 10_000),
         ("detect score with an accuracy estimate, rows of .npz", partial(_score, "npz"), 1000),
         ("detect score, rows of .csv", partial(_score, "csv"), 1000),
@@ -84,7 +82,6 @@ def cases(inputs: Inputs) -> Iterator[Case]:
         ("henze_penrose, rows a side", _divergence, 500),
         ("estimate_accuracy, rows", _accuracy, 10_000),
         ("writing and verifying a checkpoint, weights", _checkpoint, 276_000),
-    ]
-    for name, prepare, count in jobs:
+    ):
         for size in (count // 10,) if inputs.small else (count, 10 * count):
             yield Case(f"{name}: {size}", {"ours": partial(prepare, folder, size)})

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 from benchmarks import latents
-from benchmarks.harness import Case, Inputs, Work
 from scipy.spatial.distance import cdist
+from support.harness import PEERS, Case, Work
+from support.inputs import Inputs
 
 import latent_ood as lo
 from latent_ood.kernels.rows import blocks, unit_rows
@@ -64,36 +65,40 @@ def _faiss_singly(points: Points, k: int) -> Work:
     return lambda: np.sqrt([index.search(unit_rows(row[None]), k)[0][0, -1] for row in queries[:_SINGLES]])
 
 
-def exact(points: Points, k: int, answers: dict[str, np.ndarray]) -> tuple[bool, str]:
-    """Against float64 differences, on a few queries."""
+def float64_distances(queries: np.ndarray, reference: np.ndarray, k: int) -> np.ndarray:
+    """To the k-th neighbour, by differences, for a few queries."""
+    parts = in_parallel(lambda part: cdist(queries, reference[part]), blocks(len(reference), 2**14))
+    return np.partition(np.hstack(parts), k - 1)[:, k - 1]
+
+
+def _exact(points: Points, k: int, answers: dict[str, np.ndarray]) -> tuple[bool, str]:
+    """Our sides are held to float64 on a few queries. A peer's product rounds more, so only its squares must agree."""
     queries, reference = points()
-    few = np.hstack(in_parallel(lambda part: cdist(queries[:32], reference[part]), blocks(len(reference), 2**14)))
-    truth = np.partition(few, k - 1)[:, k - 1]
-    errors = {name: np.abs(x[:32] / truth - 1).max() for name, x in answers.items()}
-    listed = ", ".join(f"{error:.0e} ({name})" for name, error in errors.items())
-    return all(error <= 1e-4 for error in errors.values()), f"error against float64 {listed}"
-
-
-def squares_agree(answers: dict[str, np.ndarray]) -> tuple[bool, str]:
+    truth = float64_distances(queries[:32], reference, k)
+    errors = {name: np.abs(x[:32] / truth - 1).max() for name, x in answers.items() if name not in PEERS}
     gap = np.ptp(np.square(list(answers.values())), axis=0).max()
-    return gap <= 1e-4, f"squares within {gap:.0e} of the peer's"
+    listed = ", ".join(f"{error:.0e} ({name})" for name, error in errors.items())
+    good = np.max([gap, *errors.values()]) <= 1e-4
+    return good, f"error against float64 {listed}; all sides' squares within {gap:.0e}"
+
+
+def case(name: str, sides: dict[str, Callable[[], Work]], points: Points, k: int, flops: float = 0) -> Case:
+    return Case(f"kNN, {name}, k={k}", sides, partial(_exact, points, k), flops)
 
 
 def cases(inputs: Inputs) -> Iterator[Case]:
-    jobs = [
-        ("latents", partial(_latents, inputs, 256), (1, 10, 100)),
+    narrow = partial(_latents, inputs, 256)
+    for kind, points, ks in (
+        ("latents", narrow, (1, 10, 100)),
         ("latents", partial(_latents, inputs, 512), (1, 10, 100)),
         ("latents", partial(_latents, inputs, 2048), (50, 1000)),
         ("isotropic", partial(_isotropic, 200 if inputs.small else 10_000), (1, 100)),
-        ("latents", partial(_latents, inputs, 256, 100), (1, 10)),
-    ]
-    for kind, points, ks in jobs:
-        (m, width), n = (x := points())[0].shape, len(x[1])
+        ("latents", partial(narrow, 100), (1, 10)),
+    ):
+        (m, width), (n, _) = map(np.shape, points())
         for k in ks:
             sides = {"ours": partial(_ours, points, k), "FAISS": partial(_faiss, points, k)}
-            name = f"kNN, {kind}, {m} x {n} x {width}, k={k}"
-            yield Case(name, sides, partial(exact, points, k), squares_agree, 2 * m * n * width)
+            yield case(f"{kind}, {m} x {n} x {width}", sides, points, k, 2 * m * n * width)
     for k in (1, 50):
-        sides = {"ours": partial(_ours_singly, jobs[0][1], k), "FAISS": partial(_faiss_singly, jobs[0][1], k)}
-        name = f"kNN, {_SINGLES} single queries on a fitted detector, k={k}"
-        yield Case(name, sides, partial(exact, jobs[0][1], k), squares_agree)
+        sides = {"ours": partial(_ours_singly, narrow, k), "FAISS": partial(_faiss_singly, narrow, k)}
+        yield case(f"{_SINGLES} single queries on a fitted detector", sides, narrow, k)

@@ -1,18 +1,14 @@
 """The points that the benchmarks search: real latents, made once from the datasets, or synthetic stand-ins."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 import numpy as np
-from benchmarks.harness import Inputs
-from support import rehearsal
+from support.inputs import Arrays, Inputs
 
-from latent_ood.files import write_arrays
+import latent_ood as lo
 from latent_ood.kernels.rows import unit_rows
-
-Arrays = dict[str, np.ndarray]  # reference, queries, labels (of the reference), and the last layer's weights and bias
 
 _REFERENCES = {256: 10_000, 512: 200_000, 2048: 10_000}  # by width
 
@@ -23,15 +19,13 @@ def _sizes(width: int, small: bool) -> tuple[int, int]:
 
 
 def load(width: int, inputs: Inputs, stand_in: Callable[[int, int, int], Arrays]) -> Arrays:
-    """`stand_in` draws them if there is no data. A rehearsal's are narrower than `width`."""
+    """The reference, its labels, queries, and the last layer's weights and bias.
+
+    `stand_in` draws them if there is no data. A rehearsal's are narrower than `width`.
+    """
     if inputs.data is None:
         return stand_in(*_sizes(width, inputs.small), 32 + width // 128 if inputs.small else width)
-    file = inputs.cache / f"latents_{width}.npz"
-    if not file.exists():
-        print(f"making {file}, once", file=sys.stderr)
-        write_arrays(file, _aerial(inputs) if width == 2048 else _radar(inputs, width))
-    with np.load(file) as stored:
-        return dict(stored)
+    return inputs.once(f"latents_{width}", _aerial if width == 2048 else _radar, inputs, width)
 
 
 def synthetic(references: int, queries: int, width: int, spread: float = 0.3) -> Arrays:
@@ -59,62 +53,49 @@ def rectified(references: int, queries: int, width: int, noise: float = 0.5, ran
     return {"reference": rows[queries:], "queries": rows[:queries], "labels": labels[queries:], **head}
 
 
-def radar_workdir(inputs: Inputs, width: int) -> Path:
-    """Trains it, unless that is done."""
-    # The paper's network is 256 wide. The 512-wide one is shallower, so that 200,000 chips take minutes.
-    wider = {"model.width": 32, "model.blocks": 1, "data.size": 32, "analysis.copies_per_class": 200}
-    keys = {"data.root": inputs.data / "mstar10", "num_seeds": 1} | (wider if width == 512 else {})
-    workdir = inputs.cache / ("mstar" if inputs.small else f"mstar_{width}")  # a rehearsal has one tiny network
-    if not (workdir / "report.html").exists():
-        rehearsal.train("mstar", workdir, inputs.small, keys)
-    return workdir
-
-
-def _radar(inputs: Inputs, width: int) -> Arrays:
-    """Noisy copies of MSTAR's training chips, and of its 15° chips as queries, in a network trained on the former."""
-    from latent_ood import load_model
-    from latent_ood.studies.shift.radar import add_noise
+def radar_study(inputs: Inputs, width: int) -> tuple[Any, float, Any, Any]:
+    """A model of MSTAR, the noise and the chips that it was trained on, and the chips at 15°, which it never saw."""
     from latent_ood.studies.shift.study import load_data
     from latent_ood.workdir import Workdir
 
-    workdir, (references, queries) = Workdir(radar_workdir(inputs, width)), _sizes(width, inputs.small)
-    config, model = workdir.read()[0], load_model(workdir.path)
-    sets = load_data(config)
-    [test] = (each.images for each in sets.tests if each.name == "test_clean")
+    # The paper's network is 256 wide. The 512-wide one is shallower, so that 200,000 chips take minutes.
+    wider = {"model.width": 32, "model.blocks": 1, "data.size": 32, "analysis.copies_per_class": 200}
+    keys = {"data.root": inputs.data / "mstar10", "num_seeds": 1} | (wider if width == 512 else {})
+    workdir = inputs.trained("mstar", "mstar" if inputs.small else f"mstar_{width}", keys)  # a rehearsal has one
+    sets = load_data(config := Workdir(workdir).read()[0])
+    [test] = (each for each in sets.tests if each.name == "test_clean")
+    return lo.load_model(workdir), config.train.noise_sigma, sets.train, test
+
+
+def _radar(inputs: Inputs, width: int) -> Arrays:
+    """Noisy copies of MSTAR's training chips, and of its 15° chips as queries."""
+    from latent_ood.studies.shift.radar import add_noise
+
+    model, sigma, train, test = radar_study(inputs, width)
 
     def copies(images: np.ndarray, count: int) -> np.ndarray:
         parts = np.split(np.arange(count) % len(images), max(1, count // 10_000))
-        noisy = (add_noise(images[rows], config.train.noise_sigma, seed) for seed, rows in enumerate(parts))
+        noisy = (add_noise(images[rows], sigma, seed) for seed, rows in enumerate(parts))
         return np.concatenate([model.embed(part, value_range=(-1, 1)).features for part in noisy])
 
-    head = model.variables["params"]["head"]
-    return {
-        "reference": copies(sets.train.images, references),
-        "queries": copies(test, queries),
-        "labels": np.resize(sets.train.labels, references),
-        "weights": head["kernel"],
-        "bias": head["bias"],
-    }
+    reference, queries = map(copies, (train.images, test.images), _sizes(width, inputs.small))
+    labels = np.resize(train.labels, len(reference))
+    return {"reference": reference, "queries": queries, "labels": labels, **model.head._asdict()}
 
 
-def _aerial(inputs: Inputs) -> Arrays:
+def _aerial(inputs: Inputs, width: int) -> Arrays:
     """ImageNet's ResNet-50 on random quarters of UC Merced's scenes, at 64 pixels. No scene is on both sides."""
-    from latent_ood import load_model
     from latent_ood.data import photos
     from latent_ood.models.inference import run_batches
 
     files, rng = photos.files_by_class(str(inputs.data / "ucmerced")), np.random.default_rng(0)
-    model = load_model(rehearsal.resnet50("microsoft/resnet-50", inputs.cache, inputs.small))
-    scenes, embed = photos.load_classes(files, list(files), 128), partial(run_batches, model.network, model.variables)
+    model, scenes = lo.load_model(inputs.resnet50()), photos.load_classes(files, list(files), 128)
 
     def crops(rows: np.ndarray) -> np.ndarray:
         corners = rng.integers(65, size=(len(rows), 2))
         images = [scenes.images[row, y : y + 64, x : x + 64] for row, (y, x) in zip(rows, corners, strict=True)]
-        return embed(np.stack(images).astype(np.float32)).features
+        return run_batches(model.network, model.variables, np.stack(images).astype(np.float32)).features
 
-    first, second = map(np.resize, np.array_split(rng.permutation(len(scenes)), 2), _sizes(2048, inputs.small))
-    head, labels = model.variables["params"]["head"], np.unique(scenes.names[first], return_inverse=True)[1]
-    return {"reference": crops(first), "queries": crops(second), "labels": labels} | {
-        "weights": head["kernel"],
-        "bias": head["bias"],
-    }
+    first, second = map(np.resize, np.array_split(rng.permutation(len(scenes)), 2), _sizes(width, inputs.small))
+    labels = np.unique(scenes.names[first], return_inverse=True)[1]
+    return {"reference": crops(first), "queries": crops(second), "labels": labels, **model.head._asdict()}

@@ -58,23 +58,16 @@ def torch_resnet20(variables: dict[str, Any]) -> Any:
         if stats is None:
             return layer
         norm = nn.BatchNorm2d(outputs, 1e-3, 0.01)
-        values = {
-            "weight": params["scale"],
-            "bias": params["offset"],
-            "running_mean": stats["mean"],
-            "running_var": stats["variance"],
-        }
-        norm.load_state_dict({name: tensor(value) for name, value in values.items()}, strict=False)
+        norm.weight.data, norm.bias.data = tensor(params["scale"]), tensor(params["offset"])
+        norm.running_mean, norm.running_var = tensor(stats["mean"]), tensor(stats["variance"])
         return nn.Sequential(*[nn.ZeroPad2d((0, 1, 0, 1))] * (stride - 1), layer, norm)
 
     class Block(nn.Module):
         def __init__(self, params: dict[str, Any], stats: dict[str, Any]) -> None:
             super().__init__()
             stride = 1 + ("shortcut" in params)
-            self.first, self.second = (
-                conv(params["conv1"], stats["conv1"], stride),
-                conv(params["conv2"], stats["conv2"]),
-            )
+            self.first = conv(params["conv1"], stats["conv1"], stride)
+            self.second = conv(params["conv2"], stats["conv2"])
             self.shortcut = nn.Identity() if stride == 1 else conv(params["shortcut"], None, stride)
 
         def forward(self, x: Any) -> Any:
@@ -84,7 +77,6 @@ def torch_resnet20(variables: dict[str, Any]) -> Any:
     kernel = tensor(params["head"]["kernel"]).reshape(4, 64, 10).permute(2, 1, 0).reshape(10, 256)
     head.load_state_dict({"weight": kernel, "bias": tensor(params["head"]["bias"])})
     blocks = [Block(params[name], stats[name]) for name in sorted(params) if name.startswith("stage")]
-    model = nn.Sequential(
-        conv(params["stem"], stats["stem"]), nn.ReLU(True), *blocks, nn.AvgPool2d(8), nn.Flatten(), head
-    )
+    stem = conv(params["stem"], stats["stem"])
+    model = nn.Sequential(stem, nn.ReLU(True), *blocks, nn.AvgPool2d(8), nn.Flatten(), head)
     return model.to(memory_format=torch.channels_last)

@@ -3,13 +3,14 @@
 Every side keeps freed memory, as our commands do. A peer trains one seed at a time on every core.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 from benchmarks import peers
-from benchmarks.harness import Case, Inputs, Work, is_peer
+from support.harness import Case, Work
+from support.inputs import Inputs
 
 from latent_ood import runtime
 from latent_ood.parallel import usable_cores
@@ -36,22 +37,22 @@ def initial_variables(blocks: int) -> dict[str, Any]:
 
     from latent_ood.models.resnet20 import ResNet20
 
+    batch = jax.ShapeDtypeStruct((1, 64, 64, 1), np.float32)
     with jax.default_device(jax.devices("cpu")[0]):
-        return jax.device_get(
-            ResNet20(10, blocks=blocks).lazy_init(jax.random.key(0), jax.ShapeDtypeStruct((1, 64, 64, 1), np.float32))
-        )
+        return jax.device_get(ResNet20(10, blocks=blocks).lazy_init(jax.random.key(0), batch))
 
 
-def ours(blocks: int, count: int, seeds: int, epochs: int, dtype: str = "float32", **trainer_options: Any) -> Work:
+def ours(blocks: int, count: int, seeds: int, epochs: int, dtype: str = "float32", **trainer_options: bool) -> Work:
     """`seeds` train side by side. Each side's work returns its last epoch's loss."""
     runtime.configure()
     from latent_ood.models.resnet20 import ResNet20
     from latent_ood.training.augment import clipped_noise
+    from latent_ood.training.optimizers import build_optimizer
     from latent_ood.training.seeds import SeedTrainer
     from latent_ood.training.step import Examples, Recipe, initial_state
 
-    network = ResNet20(10, blocks=blocks, dtype=dtype)
-    recipe = Recipe(network, partial(clipped_noise, sigma=SIGMA), 500, BATCH, 1e-3, l2=1e-4)
+    network, adam = ResNet20(10, blocks=blocks, dtype=dtype), partial(build_optimizer, learning_rate=1e-3)
+    recipe = Recipe(network, partial(clipped_noise, sigma=SIGMA), 500, BATCH, adam, l2=1e-4)
     data = Examples(*examples(count))
     trainer = SeedTrainer(recipe, data, seeds, **trainer_options)
     state = trainer.stack([initial_state(recipe, seed, data) for seed in range(seeds)])
@@ -74,9 +75,8 @@ def _keras(blocks: int, count: int, epochs: int) -> Work:
     def add_noise(x: Any, *rest: Any) -> tuple[Any, ...]:
         return tf.clip_by_value(x + tf.random.normal(tf.shape(x), stddev=SIGMA), -1, 1), *rest
 
-    model.compile(
-        keras.optimizers.Adam(1e-3), keras.losses.SparseCategoricalCrossentropy(from_logits=True), jit_compile=False
-    )
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.Adam(1e-3), loss, jit_compile=False)
     data = tf.data.Dataset.from_tensor_slices(examples(count)).shuffle(count).batch(BATCH).map(add_noise).prefetch(2)
     return lambda: model.fit(data, epochs=epochs, verbose=0, shuffle=False).history["loss"][-1]
 
@@ -96,9 +96,8 @@ def pytorch(
     def batch_loss(rows: Any) -> Any:
         noisy = (images[rows] + SIGMA * torch.randn_like(images[rows])).clamp(-1, 1).permute(0, 3, 1, 2)
         with torch.autocast(device, torch.bfloat16, enabled=device != "cpu"):
-            return (
-                weights[rows] * torch.nn.functional.cross_entropy(model(noisy), labels[rows].long(), reduction="none")
-            ).mean()
+            losses = torch.nn.functional.cross_entropy(model(noisy), labels[rows].long(), reduction="none")
+            return (weights[rows] * losses).mean()
 
     step = torch.compile(batch_loss, mode=compile_mode, dynamic=False) if compile_mode else batch_loss
 
@@ -115,24 +114,23 @@ def pytorch(
     return work
 
 
-def all_learn(losses: dict[str, float]) -> tuple[bool, str]:
+def _all_learn(losses: dict[str, float]) -> tuple[bool, str]:
     """Chance, with the L2 term, is 2.45."""
-    return all(x < 2.45 for x in losses.values()), "last loss " + ", ".join(
-        f"{x:.2f} ({name})" for name, x in losses.items()
-    )
+    listed = ", ".join(f"{loss:.2f} ({name})" for name, loss in losses.items())
+    return all(loss < 2.45 for loss in losses.values()), f"last loss {listed}"
 
 
-def peers_learn(losses: dict[str, float]) -> tuple[bool, str]:
-    return all_learn({name: loss for name, loss in losses.items() if is_peer(name)})
+def case(name: str, sides: dict[str, Callable[[], Work]], images: int) -> Case:
+    return Case(name, sides, _all_learn, FLOPS * images, images, fresh=True)
 
 
 def cases(inputs: Inputs) -> Iterator[Case]:
     count, seeds, epochs = (8, 2, 4) if inputs.small else (2 * BATCH, min(usable_cores(), 8), 1)
-    depth, images = blocks(inputs.small), count * seeds * epochs
+    depth = blocks(inputs.small)
     sides = {
         "ours, a seed a core": partial(ours, depth, count, seeds, epochs),
         "ours, one seed": partial(ours, depth, count, 1, seeds * epochs),
         "Keras": partial(_keras, depth, count, seeds * epochs),
         "PyTorch": partial(pytorch, initial_variables(depth), count, seeds * epochs),
     }
-    yield Case("ResNet-20 training", sides, all_learn, peers_learn, FLOPS * images, images, fresh=True)
+    yield case("ResNet-20 training", sides, count * seeds * epochs)

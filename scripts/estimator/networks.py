@@ -45,23 +45,19 @@ def _loss(params: dict[str, Array], fixed: dict[str, Array], rows: Array, owners
 
 def fit(episodes: Sequence[Episode], members: int, steps: int) -> dict[str, np.ndarray]:
     """Every array has a first axis of `members`, each fitted from its own start."""
-    table = np.concatenate(
-        [
-            np.column_stack([x.evidence.statistics, x.evidence.shares, x.precisions, x.accuracy + 0 * x.precisions])
-            for x in episodes
-        ]
-    ).astype(np.float32)
-    sizes = np.array([len(x.precisions) for x in episodes])
-    starts, table = np.cumsum(sizes) - sizes, np.vstack([table, 0 * table[:1]])
+    tables = [
+        np.column_stack([x.evidence.statistics, x.evidence.shares, x.precisions, x.accuracy + 0 * x.precisions])
+        for x in episodes
+    ]
+    sizes, table = np.array(list(map(len, tables))), np.concatenate(tables, dtype=np.float32)
     mean = np.average(table[:, :-3], 0, table[:, -3])
     fixed = {"mean": mean, "deviation": np.sqrt(np.average(np.square(table[:, :-3] - mean), 0, table[:, -3])) + 1e-3}
     optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(0, 5e-3, 100, steps), weight_decay=_DECAY)
 
     @jax.jit
     def step(params: dict[str, Array], state: optax.OptState, rows: Array, owners: Array, number: int) -> tuple:
-        updates, state = optimizer.update(
-            jax.grad(_loss)(params, fixed, rows, owners, jax.random.key(number)), state, params
-        )
+        slopes = jax.grad(_loss)(params, fixed, rows, owners, jax.random.key(number))
+        updates, state = optimizer.update(slopes, state, params)
         return optax.apply_updates(params, updates), state
 
     fitted = []
@@ -73,9 +69,9 @@ def fit(episodes: Sequence[Episode], members: int, steps: int) -> dict[str, np.n
             chosen = rng.integers(len(episodes), size=_EPISODES)
             chosen = chosen[np.cumsum(sizes[chosen]) <= _ROWS]
             owners = np.repeat(np.arange(len(chosen)), sizes[chosen])
-            rows = (starts[chosen] - np.cumsum(sizes[chosen]) + sizes[chosen])[owners] + np.arange(len(owners))
+            rows = np.concatenate([tables[each] for each in chosen], dtype=np.float32)
             padding = (0, _ROWS - len(rows))
-            batch = table[np.pad(rows, padding, constant_values=-1)], np.pad(owners, padding)
+            batch = np.pad(rows, (padding, (0, 0))), np.pad(owners, padding)
             params, state = step(params, state, *batch, member * steps + number)
         fitted.append(params | fixed)
     return jax.tree.map(lambda *arrays: np.stack(arrays).astype(np.float32), *fitted)

@@ -6,14 +6,16 @@ Speckle, rotation, occlusion and resolution are held out of the fit, as are the 
 
 import warnings
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from support import rehearsal
+from sklearn.datasets import load_digits
+from sklearn.neural_network import MLPClassifier
+from support.inputs import Arrays, Inputs
 
 from latent_ood import load_model, shifts
 from latent_ood.data import mstar, photos
@@ -27,6 +29,7 @@ from latent_ood.models.inference import run_batches
 from latent_ood.models.resnet20 import ResNet20
 from latent_ood.training.augment import jitter
 from latent_ood.training.losses import cross_entropy
+from latent_ood.training.optimizers import build_optimizer
 from latent_ood.training.seeds import SeedTrainer
 from latent_ood.training.step import Examples, Recipe, balanced_weights, initial_state
 
@@ -58,7 +61,6 @@ DESIGN_SHIFTS = {kind: shifts.SHIFTS[kind] for kind in ("noise", "blur", "gain",
 }
 
 
-@cache
 def _images(data: Path, name: str, size: int) -> LabelledImages:
     if name == "mstar":
         return mstar.load_image_folders(data / "mstar10/train", size)
@@ -66,13 +68,10 @@ def _images(data: Path, name: str, size: int) -> LabelledImages:
         return synthetic_chips(60, 40, (17,), "cluttered", size, 0)
     if name == "gaussian":  # more classes where there are more dimensions
         labels, rng = np.arange(3600) % size**2 // (3 if size < 10 else 1), np.random.default_rng(size)
-        points = rng.normal(0, max(0.8 / size, 0.08), (size**2, size, size, 1))[labels] + rng.normal(
-            0, 0.2, (3600, size, size, 1)
-        )
+        centers = rng.normal(0, max(0.8 / size, 0.08), (size**2, size, size, 1))
+        points = centers[labels] + rng.normal(0, 0.2, (3600, size, size, 1))
         return LabelledImages.of(points.clip(-1, 1).astype(np.float32), list(map(str, labels)), [""] * 3600)
     if name == "digits":
-        from sklearn.datasets import load_digits
-
         digits = load_digits()
         images = stack_images(resize(image / 8 - 1, size) for image in digits.images)
         return LabelledImages.of(images, list(map(str, digits.target)), list(map(str, range(len(images)))))
@@ -85,12 +84,7 @@ def _images(data: Path, name: str, size: int) -> LabelledImages:
 
 
 def _resnets(
-    images: np.ndarray,
-    labels: np.ndarray,
-    plain: bool = False,
-    noise: float = 0,
-    most_epochs: int = 80,
-    **network: object,
+    images: np.ndarray, labels: np.ndarray, plain: bool = False, noise: float = 0, epochs: int = 80, **network: object
 ) -> list[Embed]:
     model, photo = ResNet20(labels.max() + 1, **{"width": 8, "blocks": 1} | network), images.shape[-1] == 3
     moves = {"max_shift": 0, "max_contrast": 0} if plain else {"max_shift": 2, "max_contrast": 0.2}
@@ -98,8 +92,9 @@ def _resnets(
     count = len(labels) // 32 * 32  # one batch shape compiles sooner
     rows = np.random.RandomState(0).permutation(len(labels))[:count]
     examples = Examples(images[rows], labels[rows], balanced_weights(labels[rows]))
-    epochs, loss = min(most_epochs, 30_000 // count), partial(cross_entropy, smoothing=0 if plain or noise else 0.1)
-    recipe = Recipe(model, augment, epochs, 32, 1e-2, "cosine", 1e-4, loss, 0.9)
+    epochs, loss = min(epochs, 30_000 // count), partial(cross_entropy, smoothing=0 if plain or noise else 0.1)
+    optimizer = partial(build_optimizer, learning_rate=1e-2, schedule="cosine")
+    recipe = Recipe(model, augment, epochs, 32, optimizer, l2=1e-4, loss=loss, bn_momentum=0.9)
     trainer = SeedTrainer(recipe, examples, 1)
 
     def trained(seed: int) -> Embed:
@@ -113,8 +108,6 @@ def _resnets(
 
 
 def _perceptrons(inputs: np.ndarray, labels: np.ndarray, hidden: tuple[int, ...] = (), l2: float = 1e-4) -> list[Embed]:
-    from sklearn.neural_network import MLPClassifier
-
     mean = inputs.reshape(len(inputs), -1).mean(0)
 
     def trained(seed: int) -> Embed:
@@ -166,7 +159,7 @@ CLASSIFIERS = {
 # A rehearsal's: every reader and trainer once, at one size so that the shifts compile once.
 _SMALL_CLASSIFIERS = {
     ("digits", 16, False): [(2, partial(_perceptrons, hidden=(8,)))],
-    ("mstar", 16, False): [(3, partial(_resnets, most_epochs=8, width=4))],
+    ("mstar", 16, False): [(3, partial(_resnets, epochs=8, width=4))],
     ("ucm", 16, True): [(8, _perceptrons)],
     ("gaussian", 16, False): [(20, _perceptrons)],
     ("coil", 16, False): [(3, _perceptrons)],
@@ -174,45 +167,40 @@ _SMALL_CLASSIFIERS = {
 }
 
 
-def _sets(
-    images: LabelledImages, resnet50: str | None, levels: int
-) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+@lru_cache(1)  # for the classifiers that share them
+def _sets(inputs: Inputs, name: str, size: int, pretrained: bool) -> tuple[Arrays, Arrays]:
     """Inputs by set, and the class names of "train", "source" and "target"."""
-    parts = stratified_split(images, (0.42, 0.2, 0.38), np.random.RandomState(0))
+    parts = stratified_split(_images(inputs.data, name, size), (0.42, 0.2, 0.38), np.random.RandomState(0))
     train, source, target = (part.images for part in parts)
     sets = {"train": train, "source": source, "none_0": target} | {
         f"{kind}_{level}": shifts.changed(shift.change, target, strength)
         for kind, shift in DESIGN_SHIFTS.items()
-        for level, strength in enumerate(shift.strengths[:levels], 1)
+        for level, strength in enumerate(shift.strengths[: 1 if inputs.small else None], 1)
     }
-    if resnet50:
-        model = load_model(resnet50)
+    if pretrained:
+        model = load_model(inputs.resnet50())
         sets = {name: run_batches(model.network, model.variables, x).features for name, x in sets.items()}
     return sets, {name: part.names for name, part in zip(("train", "source", "target"), parts, strict=True)}
 
 
-def build(data: Path, folder: Path, small: bool) -> Iterator[Path]:
-    """A file for each classifier: every set's `features` of the first seed, `logits` of all seeds, and `labels`."""
-    table, levels = (_SMALL_CLASSIFIERS, 1) if small else (CLASSIFIERS, len(shifts.LEVELS))
-    for (name, size, pretrained), classifiers in table.items():
-        resnet50 = rehearsal.resnet50("microsoft/resnet-50", folder, small) if pretrained else None
-        made = cache(lambda name=name, size=size, resnet50=resnet50: _sets(_images(data, name, size), resnet50, levels))
-        for number, (count, trainer) in enumerate(classifiers):
-            file = folder / f"{name}{size}_{number}.npz"
-            if not file.exists():
-                (sets, names), arrays = made(), {}
-                classes = np.sort(np.random.RandomState(number).permutation(np.unique(names["train"]))[:count])
-                for part, inputs in sets.items():
-                    rows = np.isin(own := names.get(part, names["target"]), classes)
-                    labels = np.searchsorted(classes, own[rows]).astype(np.int32)
-                    if part == "train":
-                        seeds = trainer(inputs[rows], labels)
-                        continue
-                    features, logits = zip(*(embed(inputs[rows]) for embed in seeds), strict=True)
-                    arrays |= {
-                        f"{part}/features": features[0],
-                        f"{part}/logits": np.stack(logits),
-                        f"{part}/labels": labels,
-                    }
-                write_arrays(file, arrays)
+def _outputs(sets: Arrays, names: Arrays, number: int, count: int, trainer: Callable[..., list[Embed]]) -> Arrays:
+    """Of a classifier of `count` classes: every set's `features` of the first seed, all `logits`, and `labels`."""
+    classes, arrays = np.sort(np.random.RandomState(number).permutation(np.unique(names["train"]))[:count]), {}
+    for part, inputs in sets.items():
+        rows = np.isin(own := names.get(part, names["target"]), classes)
+        labels = np.searchsorted(classes, own[rows]).astype(np.int32)
+        if part == "train":
+            seeds = trainer(inputs[rows], labels)
+            continue
+        features, logits = zip(*(embed(inputs[rows]) for embed in seeds), strict=True)
+        arrays |= {f"{part}/features": features[0], f"{part}/logits": np.stack(logits), f"{part}/labels": labels}
+    return arrays
+
+
+def build(inputs: Inputs) -> Iterator[Path]:
+    """A file for each classifier."""
+    for (name, size, pretrained), classifiers in (_SMALL_CLASSIFIERS if inputs.small else CLASSIFIERS).items():
+        for number, classifier in enumerate(classifiers):
+            if not (file := inputs.cache / f"{name}{size}_{number}.npz").exists():
+                write_arrays(file, _outputs(*_sets(inputs, name, size, pretrained), number, *classifier))
             yield file

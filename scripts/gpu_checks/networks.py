@@ -1,17 +1,23 @@
 """Convolution, BatchNorm and both networks on the device, against float64 on the host."""
 
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from gpu_checks.schedule import Result
+import weights
 from gpu_checks.tolerance import excess, verdict
 from jax import Array, lax
+from support.harness import Result
+from test_network import keras_forward
+from test_resnet50 import IMAGES, torch_forward
 
 import latent_ood as lo
+from latent_ood.kernels.batch_norm import batch_norm as normalize
+from latent_ood.kernels.convolution import convolve
+from latent_ood.models.inference import run_batches
+from latent_ood.models.resnet20 import ResNet20
 
 # The type, the products' precision, and the error allowed as a share of the largest value. Training uses the last two.
 _ARITHMETICS = {
@@ -44,8 +50,6 @@ def _against_autodiff(ours: Callable[..., Array], plain: Callable[..., Array], s
 
 
 def convolution(image: tuple[int, ...], size: int, channels: int, stride: int, centered: bool) -> Result:
-    from latent_ood.kernels.convolution import convolve
-
     def plain(x: Array, kernel: Array) -> Array:
         padding = ((size // 2,) * 2,) * 2 if centered else "SAME"
         return lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
@@ -55,12 +59,10 @@ def convolution(image: tuple[int, ...], size: int, channels: int, stride: int, c
 
 
 def batch_norm(image: tuple[int, ...]) -> Result:
-    from latent_ood.kernels.batch_norm import batch_norm
-
     def plain(x: Array, scale: Array, offset: Array) -> Array:
         return jax.nn.standardize(x, (0, 1, 2), epsilon=1e-3) * scale + offset
 
-    return _against_autodiff(lambda *inputs: batch_norm(*inputs, 1e-3)[0], plain, (image, image[-1:], image[-1:]))
+    return _against_autodiff(lambda *inputs: normalize(*inputs, 1e-3)[0], plain, (image, image[-1:], image[-1:]))
 
 
 def _outputs_match(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> Result:
@@ -69,11 +71,6 @@ def _outputs_match(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) 
 
 
 def resnet20(width: int) -> Result:
-    from test_network import keras_forward
-
-    from latent_ood.models.inference import run_batches
-    from latent_ood.models.resnet20 import ResNet20
-
     network, rng = ResNet20(10, width), np.random.default_rng(0)
     images = rng.uniform(-1, 1, (2, 64, 64, 1)).astype(np.float32)
 
@@ -85,13 +82,9 @@ def resnet20(width: int) -> Result:
     return _outputs_match(run_batches(network, variables, images)[:2], keras_forward(variables, images, train=False))
 
 
-def resnet50(width: int) -> Result:
+def resnet50(width: int, folder: Path) -> Result:
     """With random weights, and fewer blocks in each stage."""
-    import weights
-    from test_resnet50 import IMAGES, torch_forward
-
     weights.WIDTH = width
-    with tempfile.TemporaryDirectory() as folder:
-        embedding = lo.load_model(weights.write_weights(Path(folder))).embed(IMAGES)
+    embedding = lo.load_model(weights.write_weights(folder)).embed(IMAGES)
     stages, logits = torch_forward(weights.random_tensors("timm"), IMAGES)
     return _outputs_match((embedding.features, embedding.logits), (stages[-1], logits))

@@ -1,15 +1,14 @@
 """The steps of `check_gpu.py`, and their sizes."""
 
 import json
-from collections.abc import Callable
 from functools import partial
 
-from benchmarks import gpu, harness
-from benchmarks.harness import Case, Inputs
+import pandas as pd
+from benchmarks import gpu
 from gpu_checks import networks, scoring
-from gpu_checks.schedule import Result, Step
-from support import rehearsal
-from support.worker import FAILED
+from support.harness import FAILED, PASSED, Case, Check, Result
+from support.inputs import Inputs
+from support.machine import host
 
 from latent_ood.detectors import METHODS
 
@@ -25,62 +24,51 @@ _CONVOLUTIONS = (
 
 
 def _machine(small: bool) -> Result:
-    facts = {"device": gpu.card(small)} | harness.machine(small)
-    return {"status": "passed", "detail": ", ".join(f"{name} {value}" for name, value in facts.items())} | facts
+    facts = gpu.card(small) | host(small)
+    return {"status": PASSED, "detail": ", ".join(f"{name} {value}" for name, value in facts.items())} | facts
 
 
 def _demo(inputs: Inputs) -> Result:
-    import pandas as pd
-
-    rehearsal.train("demo", workdir := inputs.cache / "demo", inputs.small)
+    workdir = inputs.trained("demo", "demo", {})
     table = pd.read_csv(workdir / "results.csv").dropna(subset="seed")
     accuracy = table.query("dataset == 'test_noisy' and metric == 'mean_class_accuracy'").value.min()
     auroc = table.query("dataset == 'rayleigh' and metric == 'auroc' and method == 'knn' and k == 1").value.mean()
     devices = json.loads((workdir / "analysis.json").read_bytes())["environment"]["devices"]
     least_accuracy = 0.15 if inputs.small else 0.5  # chance is 0.1
-    passed = accuracy > least_accuracy and auroc > 0.5 and devices == gpu.card(inputs.small)
+    passed = accuracy > least_accuracy and auroc > 0.5 and devices.endswith("cpu") == inputs.small
     detail = f"on {devices}; the worst seed's accuracy is {accuracy:.2f}, and the mean kNN AUROC on noise {auroc:.2f}"
-    return {"status": "passed" if passed else FAILED, "detail": detail}
+    return {"status": PASSED if passed else FAILED, "detail": detail}
 
 
-def _timing(build: Callable[[Inputs], Case], inputs: Inputs, deadline: float) -> Result:
-    [result] = harness.run([build(inputs)], 1 if inputs.small else 3, deadline)
-    return result
+def machine(small: bool) -> Check:
+    return Check("machine", partial(_machine, small))
 
 
-def machine(small: bool) -> Step:
-    return Step("machine", partial(_machine, small))
-
-
-def exactness(inputs: Inputs) -> list[list[Step]]:
-    """Lanes, which can share the card because nothing in them is timed."""
+def lanes(inputs: Inputs) -> list[list[Check] | list[Case]]:
+    """The lanes of checks can share the card. The last lane is of timings, and needs it to itself."""
     small = inputs.small
     points = (1200, 32) if small else (40_000, 256)
-    searches = [Step(f"kNN, spread {spread}", partial(scoring.knn, *points, spread)) for spread in (0.3, 4e-3, 1e-5)]
-    searches.append(Step("kNN gradient", partial(scoring.knn_gradient, *points)))
-    searches.append(Step("subspace angles", partial(scoring.subspace, *((200, 32) if small else (4000, 256)))))
+    searches = [Check(f"kNN, spread {spread}", partial(scoring.knn, *points, spread)) for spread in (0.3, 4e-3, 1e-5)]
+    searches.append(Check("kNN gradient", partial(scoring.knn_gradient, *points)))
+    searches.append(Check("subspace angles", partial(scoring.subspace, *((200, 32) if small else (4000, 256)))))
     layers = [
-        Step(f"convolution of {image}, {size}x{size} to {rest[0]}", partial(networks.convolution, image, size, *rest))
+        Check(f"convolution of {image}, {size}x{size} to {rest[0]}", partial(networks.convolution, image, size, *rest))
         for image, size, *rest in _CONVOLUTIONS[: 1 if small else None]
     ]
-    layers.append(Step("BatchNorm", partial(networks.batch_norm, (4, 8, 8, 4) if small else (128, 32, 32, 16))))
+    layers.append(Check("BatchNorm", partial(networks.batch_norm, (4, 8, 8, 4) if small else (128, 32, 32, 16))))
     whole = [
-        Step("ResNet-20", partial(networks.resnet20, 2 if small else 16)),
-        Step("ResNet-50", partial(networks.resnet50, 4 if small else 64)),
+        Check("ResNet-20", partial(networks.resnet20, 2 if small else 16)),
+        Check("ResNet-50", partial(networks.resnet50, 4 if small else 64, inputs.cache)),
     ]
     detectors = [
         [
-            Step(f"detector {text}, {count} x {width}", partial(scoring.detector, text, count, width))
+            Check(f"detector {text}, {count} x {width}", partial(scoring.detector, text, count, width))
             for text in (*METHODS, "mahalanobis:normalize", "mahalanobis:relative")
         ]
         for count, width in ([(200, 32)] if small else [(2000, 256), (100, 256)])  # also fewer rows than columns
     ]
-    demo = [Step("the demo", partial(_demo, inputs))]
-    lanes = [searches, layers, whole, *detectors]
-    return [[step for lane in lanes for step in lane], demo] if small else [*lanes, demo]  # a CPU has few cores
-
-
-def timings(inputs: Inputs) -> list[Step]:
-    """One lane, since each needs the card to itself."""
-    rows = gpu.rows(inputs.small).items()
-    return [Step(f"timing {name}", partial(_timing, build, inputs), 0.6, paces_itself=True) for name, build in rows]
+    checks = [searches, layers, whole, *detectors]
+    if small:  # a CPU has few cores
+        checks = [[check for lane in checks for check in lane]]
+    timings = [case._replace(name=f"timing {case.name}") for case in gpu.cases(inputs)]
+    return [*checks, [Check("the demo", partial(_demo, inputs))], timings]

@@ -1,19 +1,19 @@
 """The kNN and subspace kernels and every detector, on the device, against float64."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
+import references as definitions
 from benchmarks import latents
-from gpu_checks.schedule import Result
 from gpu_checks.tolerance import excess, verdict
 from scipy.spatial.distance import cdist
+from support.harness import Result
 
 import latent_ood as lo
 from latent_ood.detectors import parse_method
+from latent_ood.kernels.subspace import class_directions, spectral_discrepancy
 
 _RANKS = (1, 10, 100, 1000)
 _QUERIES = 200
@@ -41,45 +41,30 @@ def knn_gradient(references: int, width: int) -> Result:
 
 
 def subspace(references: int, width: int) -> Result:
-    from references import subspace as definition
-
-    from latent_ood.kernels.subspace import class_directions, spectral_discrepancy
-
     excesses = {}
     for spread in (0.3, 4e-3):
         arrays = latents.synthetic(references, _QUERIES, width, spread)
         rows, labels, queries = arrays["reference"], arrays["labels"], arrays["queries"]
-        expected = definition(lo.Embedding(rows.astype(float), labels=labels), lo.Embedding(queries.astype(float)))
+        fit, new = lo.Embedding(rows.astype(float), labels=labels), lo.Embedding(queries.astype(float))
         found = spectral_discrepancy(jax.device_put(queries), class_directions(jax.device_put(rows), labels))
-        excesses[f"spread {spread}"] = excess(found, expected, 1e-4)
+        excesses[f"spread {spread}"] = excess(found, definitions.subspace(fit, new), 1e-4)
     return verdict(excesses)
 
 
-def _records(references: int, width: int) -> list[lo.Embedding]:
-    """A reference, calibration rows and queries."""
+def detector(text: str, references: int, width: int) -> Result:
+    """Fitted on the device, to the tolerance of the tests."""
     # With a gap where `vim` cuts the spectrum: without one, float32 cannot tell which side an axis is on.
     arrays = latents.rectified(references + 2 * _QUERIES, 0, width, noise=0.05, rank=min(references, width) // 2 - 1)
     features, head = arrays["reference"], (arrays["weights"], arrays["bias"])
     layers = {"frozen_stage3": np.tanh(features[:, ::2] - features.mean())}
     whole = lo.Embedding(features, features @ head[0] + head[1], layers, arrays["labels"], head=head)
-    return [whole[:references], whole[references:-_QUERIES], whole[-_QUERIES:]]
+    records = whole[:references], whole[references:-_QUERIES], replace(whole[-_QUERIES:], labels=None)
 
-
-def _converted(record: lo.Embedding, convert: Callable[[np.ndarray], Any]) -> lo.Embedding:
-    numbers = {name: getattr(record, name) for name in ("features", "logits", "layers", "head")}
-    return replace(record, **jax.tree.map(convert, numbers))
-
-
-def detector(text: str, references: int, width: int) -> Result:
-    """Fitted on the device, to the tolerance of the tests."""
-    import references as definitions
-
-    (method, options), records = parse_method(text), _records(references, width)
-    fit, _, new = (_converted(record, np.float64) for record in records)
-    expected = getattr(definitions, method)(fit, new, **options)
-    reference, calibration, queries = (_converted(record, jax.device_put) for record in records)
-    fitted = lo.fit_detector(method, reference, calibration=calibration, **options)
-    queries = replace(queries, labels=None)
+    method, options = parse_method(text)
+    fit, _, new = jax.tree.map(np.float64, records)
+    expected = getattr(definitions, method)(replace(fit, head=[*map(np.float64, head)]), new, **options)
+    reference, calibration, queries = jax.device_put(records)
+    fitted = lo.fit_detector(text, reference, calibration=calibration)
     tolerance = 1e-4 * np.abs(expected) + 5e-5 * np.abs(expected).max()
     ways = {"direct": lo.Detector.score, "under jit": jax.jit(lo.Detector.score)}
     return verdict({name: excess(way(fitted, queries), expected, tolerance) for name, way in ways.items()})

@@ -1,16 +1,12 @@
 """Judging what the device computed against float64."""
 
-from typing import Any
-
+import jax
 import numpy as np
-from gpu_checks.schedule import Result
-from support.worker import FAILED
+from support.harness import FAILED, PASSED, Result
 
 
-def excess(found: Any, expected: np.ndarray, tolerance: Any) -> float:
+def excess(found: jax.Array, expected: np.ndarray, tolerance: float | np.ndarray) -> float:
     """The worst error as a multiple of `tolerance`. A host array is refused: the device did not compute it."""
-    import jax
-
     if not isinstance(found, jax.Array) or not found.devices() <= set(jax.local_devices()):
         raise TypeError(f"the answer is not on the device: {type(found).__name__}")
     if found.shape != expected.shape:
@@ -21,4 +17,4 @@ def excess(found: Any, expected: np.ndarray, tolerance: Any) -> float:
 def verdict(excesses: dict[str, float]) -> Result:
     listed = ", ".join(f"{name} {value:.2g}" for name, value in excesses.items())
     passed = all(value <= 1 for value in excesses.values())  # which NaN is not
-    return {"status": "passed" if passed else FAILED, "detail": f"error over tolerance: {listed}"}
+    return {"status": PASSED if passed else FAILED, "detail": f"error over tolerance: {listed}"}
