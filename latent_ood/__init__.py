@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from latent_ood.errors import InputError as InputError
     from latent_ood.trained.loading import load_model as load_model
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Resolved on first use, so that a command's `--help` does not wait for JAX.
 _HOMES = {

@@ -9,7 +9,7 @@ import re
 import runpy
 import sys
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +33,10 @@ def is_plain(value: Any) -> bool:
     return all(map(is_plain, value)) if type(value) in (tuple, list) else isinstance(value, bool | int | float | str)
 
 
-@cache
 def run_file(path: Path) -> dict[str, Any]:
     """The names that a Python file defines. As in a script, it can import the files beside it."""
-    sys.path.append(str(path.parent))
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
     return runpy.run_path(str(path))
 
 

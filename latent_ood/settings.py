@@ -46,11 +46,13 @@ def load_config(name: str) -> ConfigDict:
 
 
 def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> Flat:
-    """Lists become tuples, as JSON's once were."""
+    """Paths become text, and lists become tuples, as JSON's once were."""
     flat: Flat = {}
     for name, value in config.items():
         if isinstance(value, Mapping | ConfigDict):
             flat |= flatten(value, f"{prefix}{name}.")
+        elif isinstance(value, os.PathLike):
+            flat[prefix + name] = os.fspath(value)
         else:
             flat[prefix + name] = tuple(value) if isinstance(value, list) else value
     return flat

@@ -16,7 +16,7 @@ from latent_ood.errors import InputError
 from latent_ood.files import replacing, require_ours, write_json
 from latent_ood.settings import as_stored, training_keys, with_values
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from support import harness, machine
 from support.inputs import CACHE, Arrays, Inputs
 
 import latent_ood as lo
+from latent_ood.data.ucmerced import SETTINGS
 from latent_ood.detectors import METHODS
-from latent_ood.report.open_set_paper import SETTINGS
 from latent_ood.shifts import shifted
 
 _ALPHA = 0.05

@@ -148,8 +148,9 @@ def finished(tmp_path_factory, command):
     root = with_ood_sets(tmp_path_factory.mktemp("data"))
     write_folders(root)
     own = {"data.root": root, "model.width": 4, "model.blocks": 1, "train.batch_size": 25, "train.epochs": 8}
-    output = command("train", "--config=cifar10_cpu", f"--workdir={root}/run", *flags(own)).stdout
-    return root, output
+    result = command("train", "--config=cifar10_cpu", f"--workdir={root}/run", *flags(own))
+    assert "warning" not in result.stderr.lower()
+    return root, result.stdout
 
 
 def test_figures_are_those_of_the_public_model_and_detectors(finished):

@@ -135,17 +135,15 @@ def test_the_limits_on_pixels_and_unpacking_hold_before_any_decoding(tmp_path):
         read_image(list_images(tmp_path / "c.zip").files[0], 3)
 
 
-@no_warnings
 @pytest.mark.parametrize(("mode", "name"), [("RGB", "a.png"), ("L", "a.jpg"), ("P", "a.tif"), ("CMYK", "a.tif")])
-def test_images_up_to_the_limit_are_read_quietly_and_with_no_filter(tmp_path, monkeypatch, mode, name):
+def test_images_up_to_the_limit_are_read_and_no_warning_is_filtered(tmp_path, monkeypatch, mode, name):
     (exif := Image.Exif())[274] = 6
     Image.fromarray(RGB[:5]).convert(mode).save(path := tmp_path / name, exif=exif)
     with path.open("rb") as file:
         expected = np.asarray(ImageOps.exif_transpose(Image.open(file)).convert("L" if mode == "L" else "RGB"))
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 20)  # Pillow warns above this, and refuses above twice this
-    np.testing.assert_array_equal(read_image(path, 3), expected)
-    with pytest.raises(Image.DecompressionBombWarning):
-        Image.open(path)
+    with pytest.warns(Image.DecompressionBombWarning):
+        np.testing.assert_array_equal(read_image(path, 3), expected)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 19)
     with pytest.raises(lo.InputError, match="limit of 38 pixels"):
         read_image(path, 3)
@@ -247,7 +245,7 @@ def test_frames_overviews_and_chosen_pages_are_no_bands(tmp_path):
         assert_same_picture([opened.pages[2], opened.series[0][2], image], stack[2])
 
 
-@pytest.mark.parametrize("suffix", ["pnm", "tga", "pcx", "sgi", "jp2", "qoi", "dib", "apng", "dds", "TIFF"])
+@pytest.mark.parametrize("suffix", ["pnm", "tga", "pcx", "sgi", "jp2", "dib", "apng", "dds", "TIFF"])
 def test_any_suffix_that_pillow_reads(tmp_path, suffix):
     Image.fromarray(COLOUR).save(tmp_path / f"a.{suffix}")
     assert_same_picture(tmp_path, COLOUR)

@@ -19,8 +19,8 @@ from PIL import Image, ImageOps
 from trees import write_coil, write_mstar, write_scenes
 
 from latent_ood.accuracy import geometry
+from latent_ood.data.ucmerced import SETTINGS
 from latent_ood.detectors import METHODS
-from latent_ood.report.open_set_paper import SETTINGS
 
 SCRIPTS = ROOT / "scripts"
 PEER_MODULES = {

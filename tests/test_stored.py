@@ -2,6 +2,7 @@
 
 import shutil
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pandas as pd
@@ -22,13 +23,25 @@ def unpacked(name, folder):
     return folder / name
 
 
+class Small(nn.Module):
+    """The user's own module in `workdir_3_benchmark`."""
+
+    num_classes: int
+    width: int = 99
+
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.relu(nn.BatchNorm(not train)(nn.Dense(self.width)(x[:, :4].reshape(len(x), -1))))
+        return x, nn.Dense(self.num_classes)(x)
+
+
 @pytest.mark.parametrize("version", range(1, workdir.FORMAT_VERSION + 1))
-@pytest.mark.parametrize("study", ["shift", "open_set"])
-def test_a_workdirs_model_gives_the_same_logits(tmp_path, study, version):
-    name = f"workdir_{version}_{study}"
-    np.testing.assert_allclose(
-        lo.load_model(unpacked(name, tmp_path)).embed(EXPECTED["images"]).logits, EXPECTED[name], atol=1e-4
-    )
+def test_a_workdirs_model_gives_the_same_logits(tmp_path, version):
+    names = [path.stem for path in STORED.glob(f"workdir_{version}_*.zip")]
+    assert names
+    for name in names:
+        model = lo.load_model(unpacked(name, tmp_path), module=Small)
+        np.testing.assert_allclose(model.embed(EXPECTED["images"]).logits, EXPECTED[name], atol=1e-4)
 
 
 def test_a_first_format_workdir_takes_a_new_seed_and_keeps_its_figures(tmp_path, command):

@@ -66,7 +66,8 @@ class Estimates:
             return
         logits, source_logits = (np.stack([x.embeddings[part].logits for x in seeds]) for part in (name, source.name))
         features, source_features = (np.asarray(own.embeddings[part].features) for part in (name, source.name))
-        found = every_estimate(logits[:, chosen], source_logits, source.labels, features[chosen], source_features)
+        labels = np.asarray(source.labels)
+        found = every_estimate(logits[:, chosen], source_logits, labels, features[chosen], source_features)
         for method, estimate in found.items():
             metric = "dispersion" if method == "dispersion" else "accuracy_estimate"
             yield Row(metric, estimate.value, own.seed, dataset, method)

@@ -34,7 +34,7 @@ def build_recipe(config: ConfigDict, num_classes: int, name: str, pretrained: Pr
         l2=train.l2,
         loss=_LOSSES.get(name) or train.loss or partial(losses.cross_entropy, smoothing=train.label_smoothing),
         bn_momentum=train.bn_momentum,
-        pretrained=pretrained and pretrained.backbone(network.head),
+        pretrained=None if pretrained is None else pretrained.backbone(network.head),
     )
 
 

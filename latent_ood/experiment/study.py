@@ -31,7 +31,7 @@ class ImageSet:
         return len(self.ids)
 
     def __getitem__(self, rows: np.ndarray | slice) -> "ImageSet":
-        arrays = {name: x[rows] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        arrays: dict[str, Any] = {name: x[rows] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
         digests = arrays.pop("digests", None)
         chosen = replace(self, **arrays)
         if digests is not None:

@@ -130,7 +130,7 @@ def _read_idx(path: Path) -> np.ndarray:
     if content[:3] != b"\0\0\x08":
         raise InputError(f"{path.name} is not an idx file of bytes")
     shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
-    return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+    return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(*shape)
 
 
 def _require_split(file_name: str, part: str) -> None:

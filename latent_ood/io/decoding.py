@@ -1,14 +1,12 @@
 """From one image, as a file or as Pillow's or tifffile's object, to its pixels."""
 
 import io
-import struct
 import threading
-from contextlib import suppress
 from functools import cache
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from latent_ood.errors import InputError
 from latent_ood.io.archives import File, reading
@@ -18,7 +16,6 @@ from latent_ood.io.pixels import as_grey, first_bands, has_white, mask_no_data, 
 _NOT_DECODED = ("EPS", "IPTC", "WMF", "BUFR", "GRIB", "HDF5", "MPEG")
 _TIFF_SUFFIXES = (".tif", ".tiff", ".btf", ".tf2", ".tf8", ".ptif", ".qptiff", ".lsm", ".stk", ".svs", ".ndpi")
 DEEP_SUFFIXES = (*_TIFF_SUFFIXES, ".pfm", ".fit", ".fits", ".im")  # of formats that can hold a type with no white
-_UNKNOWN = "it is damaged, or in no known format"
 
 _one_at_a_time = threading.Lock()  # the caller's objects may share an open file
 
@@ -52,8 +49,8 @@ def read_picture(source: Any, channels: int, name: object, legacy: bool = False)
     with reading(f"image {name}"):
         try:
             pixels, bands, no_data = _from_source(source, legacy)
-        except LookupError as error:
-            raise ValueError(_UNKNOWN) from error
+        except (UnidentifiedImageError, LookupError) as error:
+            raise ValueError("it is damaged, or in no known format") from error
     if not (pixels := first_bands(pixels)).size:
         raise InputError(f"image {name} has no pixels")
     may_have_gaps = not has_white(pixels.dtype) or (pixels.itemsize == 2 and no_data is not None)
@@ -123,7 +120,8 @@ def _from_file(file: IO[bytes], legacy: bool) -> Picture:
 
         with TiffFile(file) as opened:
             return _from_tiff(opened, legacy)
-    with _opened(file, start) as image:
+    image_suffixes()  # fills `Image.ID`
+    with Image.open(file, formats=[kind for kind in Image.ID if kind not in _NOT_DECODED]) as image:
         # Pillow would cut 16-bit colour to 8 bits. Bytes 24 and 25 of a PNG are its depth and its colour type.
         if image.format == "PNG" and start[24] == 16 and start[25]:
             from imagecodecs import png_decode
@@ -136,39 +134,15 @@ def _from_file(file: IO[bytes], legacy: bool) -> Picture:
         return _from_pillow(image, image.format)
 
 
-def _opened(file: IO[bytes], start: bytes) -> ImageFile.ImageFile:
-    """`Image.open`, less its warning from half the limit on pixels: aerial images are that large.
-
-    A filter on the warning, even for a moment, would hold for every thread of the caller's program.
-    """
-    image_suffixes()  # fills `Image.ID`
-    for factory, accepts in (Image.OPEN[kind] for kind in Image.ID if kind not in _NOT_DECODED):
-        with suppress(SyntaxError, IndexError, TypeError, struct.error):  # how a plugin declines a file
-            if accepts is None or accepts(start):
-                file.seek(0)
-                return _within_limit(factory(file, ""))
-    raise ValueError(_UNKNOWN)
-
-
-def _within_limit(image: ImageFile.ImageFile) -> ImageFile.ImageFile:
-    if image.width * image.height > (limit := 2 * (Image.MAX_IMAGE_PIXELS or np.inf)):
-        raise ValueError(f"its size {image.size} exceeds the limit of {limit} pixels")
-    return image
-
-
 def _from_tiff(part: Any, legacy: bool) -> Picture:
-    from PIL.TiffImagePlugin import TiffImageFile
-
     from latent_ood.io import tiff
 
     tiff.require_whole(part)
     if not tiff.needs_pillow(part):
         return _picture(tiff.read_bands(part, legacy), tiff.no_data_value(part))
     page = tiff.first_page(part)
-    with TiffImageFile(_copied(page.parent.filehandle)) as image:
+    with Image.open(_copied(page.parent.filehandle), formats=["TIFF"]) as image:
         image.seek(page.index)
-        # Pillow warns again if it has to make room for the pixels itself.
-        image.im = Image.new(_within_limit(image).mode, (page.keyframe.imagewidth, page.keyframe.imagelength)).im
         return _from_pillow(ImageOps.exif_transpose(image), "TIFF")
 
 

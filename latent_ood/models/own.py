@@ -71,16 +71,16 @@ class OwnNetwork(nn.Module):
 
     def _checked(self, found: Any, count: int) -> Outputs:
         parts = (found.features, found.logits, found.layers) if isinstance(found, Embedding) else found
-        outputs = Outputs(*(*parts, {})[:3]) if isinstance(parts, tuple) and len(parts) in (2, 3) else None
+        fields: Any = (*parts, {})[:3] if isinstance(parts, tuple) and len(parts) in (2, 3) else [None] * 3
+        features, logits, layers = fields
         if (
-            outputs is None
-            or not isinstance(outputs.layers, dict)
-            or outputs.layers.keys() & {"features", "logits"}
-            or any(jnp.ndim(x) != 2 or len(x) != count for x in (*outputs[:2], *outputs.layers.values()))
-            or outputs.logits.shape[1] != self.num_classes
+            not isinstance(layers, dict)
+            or layers.keys() & {"features", "logits"}
+            or any(jnp.ndim(x) != 2 or len(x) != count for x in (features, logits, *layers.values()))
+            or logits.shape[1] != self.num_classes
         ):
             raise InputError(
                 f"{name_of(self.held.code)} must return (features, logits) or (features, logits, {{name: layer}}), "
                 f"with a row an image and {self.num_classes} logits, not {jax.tree.map(jnp.shape, parts)} for {count}"
             )
-        return jax.tree.map(lambda x: x.astype(jnp.float32), outputs)
+        return jax.tree.map(lambda x: x.astype(jnp.float32), Outputs(features, logits, layers))

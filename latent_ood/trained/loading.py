@@ -73,7 +73,7 @@ def load_model(
     if path.is_symlink() or (len(path.parts) > 1 and path.parent.exists()):
         existing_path(source)  # the hub need not hear of a mistyped workdir
     if (path / detector_folder.MARKER).exists():
-        if (packed := detector_folder.read(path)[-1].model) is None:
+        if (packed := detector_folder.read_model(path)) is None:
             raise InputError(f"the detector {source} was fitted on features, and holds no model")
         model = TrainedModel.unpacked(packed, module)
     elif not path.exists() or path.is_file() or holds_weights(path):

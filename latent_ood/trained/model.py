@@ -53,7 +53,7 @@ def frozen_view(pretrained: Pretrained | None, frozen_blocks: int, images: Array
     return View(images if at_cut is None else at_cut, layers)
 
 
-def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
+def _agree(found: Array, expected: Array) -> bool:
     return found.shape == expected.shape and bool(np.abs(found - expected).max() <= 1e-3 * np.abs(expected).max())
 
 
@@ -149,7 +149,7 @@ class TrainedModel:
     @cached_property
     def packed(self) -> PackedModel:
         settings = {each.name: getattr(self.network, each.name) for each in fields(self.network)}
-        arrays = {} if self.trained_on is None else {"trained_on": self.trained_on}
+        arrays: dict[str, Array] = {} if self.trained_on is None else {"trained_on": self.trained_on}
         if isinstance(self.network, OwnNetwork):
             settings["held"], arrays["probed"] = plugins.described(self.network.held.code), self._probed.features
         description = {

@@ -122,13 +122,13 @@ def _checkpointer() -> Iterator[Any]:
             writer = ocp.type_handlers.ArrayHandler(primary_host=None, replica_id=None, use_replica_parallel=False)
             return await writer.serialize(replicas, *args, **options)
 
-    alone = ocp.options.MultiprocessingOptions(jax.process_index(), active_processes={jax.process_index()})
-    registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, OnAnyProcess()))
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, type_handler_registry=registry)
     log = logging.getLogger("absl")
     level = log.level
     log.setLevel(logging.CRITICAL)
     try:
+        alone = ocp.options.MultiprocessingOptions(jax.process_index(), active_processes={jax.process_index()})
+        registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, OnAnyProcess()))
+        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, type_handler_registry=registry)
         with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
             yield checkpointer
     finally:

@@ -112,7 +112,11 @@ def batch_loss(
         )
     kernels = [leaf for leaf in traverse_util.flatten_dict(params).values() if leaf.ndim == 4]
     penalty = recipe.l2 * sum(jnp.square(kernel).sum() for kernel in kernels)
-    return (batch.weights * losses if jnp.ndim(losses) else losses).mean() + penalty, (outputs.logits, collections)
+    weighted = batch.weights * losses if jnp.ndim(losses) else losses
+    return weighted.mean() + penalty, (
+        outputs.logits,
+        dict(collections),
+    )
 
 
 def batch_rows(recipe: Recipe, size: int, outliers: int, seed: Array, step: Array, order: Array) -> tuple[Array, Any]:

@@ -90,7 +90,10 @@ def _opened(config: ConfigDict, key: str) -> Batch | None:
             source = next((each for each in source if is_present(placed(each))), "")
         if _is_unset(source):
             return None
-        return open_images(placed(str(source)) if isinstance(source, str | Path) else source)
+        batch = open_images(placed(str(source)) if isinstance(source, str | Path) else source)
+        if len(batch.items) < 2:
+            raise InputError("it has one image. Several paths are places to look, not a set: give their folder")
+        return batch
 
 
 def _classes(train: Batch) -> tuple[str, ...]:
@@ -121,7 +124,7 @@ def _split_off(name: str, images: ImageSet, count: float, rng: np.random.RandomS
 
 def _leave_out_seen_images(sets: dict[str, ImageSet], foreign: list[str], notes: list[str]) -> None:
     """No image is tested that was trained or calibrated on, and none is both in and out of distribution."""
-    seen = [name for name in ("train", "outliers") if name in sets]
+    seen: list[str] = [name for name in ("train", "outliers") if name in sets]
     for name in ("validation", "test", *foreign):
         for other in seen:
             repeated = np.isin(sets[name].digests, sets[other].digests)

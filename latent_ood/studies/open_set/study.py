@@ -127,7 +127,7 @@ def _worst_images(data: StudyData, pairs: Pairs) -> dict[str, np.ndarray]:
     """Thumbnails of the known images that score highest and the unknown ones that score lowest, by mean rank."""
     ranks = np.mean([stats.rankdata(np.concatenate(pair)) for pair in pairs.values()], 0)
     known, unknown = np.split(ranks, [len(data.calibration)])
-    arrays = {}
+    arrays = dict[str, np.ndarray]()
     for part, order in (("test", np.argsort(-known)), ("unknown", np.argsort(unknown))):
         chosen = data.sets[part][order[:_SHOWN]]
         thumbnails = np.stack([127.5 * (resize(image, 128) + 1) for image in chosen.images])

@@ -10,8 +10,8 @@ from latent_ood.data.photos import class_key, held_out
 from latent_ood.errors import InputError
 from latent_ood.experiment.study import ImageSet
 from latent_ood.files import spreadsheet_text
-from latent_ood.io.decoding import read_image
-from latent_ood.io.images import PhotoPreprocessing, find_levels, image_digests, read_all
+from latent_ood.io.image_sets import read_images
+from latent_ood.io.images import PhotoPreprocessing, find_levels, image_digests
 from latent_ood.io.listing import Listing, list_images
 from latent_ood.studies.shift.sets import ShiftData
 
@@ -33,7 +33,7 @@ def load_folder(config: ConfigDict) -> ShiftData:
     prepare = PhotoPreprocessing(config.data.size, levels=find_levels(listing.files))
 
     def read(listing: Listing) -> LabelledImages:
-        images = read_all(lambda file: prepare(read_image(file, 3), file).clip(-1, 1).astype(np.float16), listing.files)
+        images = read_images(listing, prepare).pixels
         return LabelledImages.of(images, listing.labels or [""] * len(images), listing.ids)
 
     def labels_of(photos: LabelledImages) -> np.ndarray:
