@@ -6,11 +6,13 @@ What is stored of it is a name and plain arguments, which are never resolved: on
 import dataclasses
 import inspect
 import re
-import runpy
 import sys
-from collections.abc import Mapping
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from latent_ood.errors import InputError
@@ -34,10 +36,29 @@ def is_plain(value: Any) -> bool:
 
 
 def run_file(path: Path) -> dict[str, Any]:
-    """The names that a Python file defines. As in a script, it can import the files beside it."""
+    """The names that a Python file defines now. As in a script, it can import the files beside it."""
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
-    return runpy.run_path(str(path))
+    module = ModuleType(f"_latent_ood_{path.stem}")
+    module.__file__, sys.modules[module.__name__] = str(path), module  # where dataclasses and pickle look for it
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return vars(module)
+
+
+@contextmanager
+def blamed(what: str) -> Iterator[None]:
+    """Makes one line of an error in the user's code, with the last place that is neither ours nor a library's."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # the user's code can raise anything
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [
+            x for x in frames if not x.filename.startswith((str(Path(__file__).parent), sys.prefix, sys.base_prefix))
+        ]
+        place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+        raise InputError(f"{what} fails{place}: {type(error).__name__}: {error}") from error
 
 
 def names_code(text: Any) -> bool:
@@ -47,10 +68,8 @@ def names_code(text: Any) -> bool:
 def named_code(text: str) -> Any:
     """What `FILE.py:NAME` stands for."""
     file, _, name = text.rpartition(":")
-    try:
+    with blamed(text):
         return run_file(Path(file).expanduser().resolve())[name]
-    except Exception as error:  # the user's code can raise anything
-        raise InputError(f"{text} does not load: {error!r}") from error
 
 
 def name_of(code: Any) -> str:
@@ -62,7 +81,7 @@ def name_of(code: Any) -> str:
 
 def label_of(code: Any) -> str:
     """Its name and arguments, as the options of our own detectors are written."""
-    return ":".join([name_of(code), *(f"{key}={x}" for key, x in arguments_of(code).items() if key != "name")])
+    return ":".join([name_of(code), *(f"{key}={x}" for key, x in arguments_of(code).items())])
 
 
 def described(value: Any) -> Any:
@@ -89,7 +108,7 @@ def restored(stored: Absent, given: Any) -> Any:
 
 
 def arguments_of(code: Any, defaults: bool = False) -> dict[str, Any]:
-    """The plain keywords of a `partial` or fields of a dataclass; with `defaults`, those of any callable too."""
+    """A `partial`'s keywords or a dataclass's fields that are plain or None; with `defaults`, any callable's."""
     if isinstance(code, Absent):
         found = code.arguments
     elif _is_record(code):
@@ -98,13 +117,19 @@ def arguments_of(code: Any, defaults: bool = False) -> dict[str, Any]:
         found = {name: each.default for name, each in inspect.signature(code).parameters.items()}
     else:
         found = code.keywords if isinstance(code, partial) else {}
-    return {name: tuple(x) if isinstance(x, list) else x for name, x in found.items() if is_plain(x)}
+    kept = {name: x for name, x in found.items() if name not in ("name", "parent") and (x is None or is_plain(x))}
+    return {name: _with_tuples(x) for name, x in kept.items()}
 
 
 def with_arguments(code: Any, arguments: Mapping[str, Any]) -> Any:
     if not arguments:
         return code
     return dataclasses.replace(code, **arguments) if _is_record(code) else partial(code, **arguments)
+
+
+def _with_tuples(value: Any) -> Any:
+    """JSON makes lists of tuples."""
+    return tuple(map(_with_tuples, value)) if isinstance(value, list | tuple) else value
 
 
 def _is_record(code: Any) -> bool:

@@ -1,5 +1,6 @@
 """Configs: finding them, overriding their keys, and refusing impossible values. It imports nothing slow."""
 
+import ast
 import difflib
 import math
 import os
@@ -64,10 +65,12 @@ def with_values(config: Mapping[str, Any] | ConfigDict, values: Mapping[str, Any
     A name below a key that holds the user's code is one of that code's arguments.
     """
     flat, schema = flatten(config), _schema(config)
+    for name in flat:
+        _key(schema, name)
     flat |= {name: key.default for name, key in schema.items() if name not in flat and key.default is not None}
     for name, value in sorted(values.items()):  # code before its arguments
         owner, _, argument = name.rpartition(".")
-        if not plugins.is_plain(flat.get(owner, "")):
+        if owner in flat and type(flat[owner]) is not tuple and not plugins.is_plain(flat[owner]):
             flat[owner] = plugins.with_arguments(flat[owner], {argument: _argument(name, value, flat[owner])})
         else:
             flat[name] = _parsed(name, value, _key(schema, name))
@@ -135,13 +138,18 @@ def _key(schema: dict[str, Key], name: str) -> Key:
     raise InputError(f"unknown config key {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
 
 
-def _argument(name: str, value: Any, code: Any) -> Any:
-    known = plugins.arguments_of(code, defaults=True)
-    if (default := known.get(name.rpartition(".")[2])) is None:
+def _argument(name: str, text: Any, code: Any) -> Any:
+    """A Python literal, unless the default is text."""
+    known, argument = plugins.arguments_of(code, defaults=True), name.rpartition(".")[2]
+    if argument not in known:
         raise InputError(f"{name} is no argument of {plugins.name_of(code)}; it has {', '.join(known) or 'none'}")
-    if isinstance(default, tuple):
-        return _parsed(name, value, Key(type(default[0]) if default else str, many=True))
-    return _parsed(name, value, Key(type(default)))
+    if not isinstance(text, str) or isinstance(known[argument], str):
+        return text
+    try:
+        value = ast.literal_eval(text.capitalize() if text.isalpha() else text)
+    except (ValueError, SyntaxError):
+        raise InputError(f"{name} takes a value like {known[argument]!r}, not {text!r}") from None
+    return (value,) if isinstance(known[argument], tuple) and not isinstance(value, list | tuple) else value
 
 
 def _parsed(name: str, text: Any, key: Key) -> Any:

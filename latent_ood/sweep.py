@@ -15,8 +15,8 @@ from latent_ood.studies import find_study
 
 def key_and_values(text: str) -> tuple[str, list[str]]:
     key, _, values = text.partition("=")
-    items = [item.strip() for item in re.findall(r"\s*\([^)]*\)|[^,]+", values)]
-    if not items or len(set(items)) < len(items):
+    items = [item.strip() for item in re.split(r",(?![^(]*\))", values)]  # at commas outside brackets
+    if not values or len(set(items)) < len(items):
         raise argparse.ArgumentTypeError(f"give KEY=A,B with different values, and tuples in brackets, not {text!r}")
     return key.removeprefix("config."), items
 
@@ -34,8 +34,7 @@ def main() -> None:
 
     from latent_ood.experiment.sweep import sweep
 
-    table, report = sweep(find_study(config.study), config, overrides, grid, args.workdir)
-    print(f"In percent, as the mean ± sd over seeds:\n{table.to_string()}\n\nreport: {report}")
+    print(sweep(find_study(config.study), config, overrides, grid, args.workdir))
 
 
 if __name__ == "__main__":

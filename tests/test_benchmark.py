@@ -78,7 +78,7 @@ def test_every_form_of_cifar_gives_the_same_sets(tmp_path):
         data = load_data(finalize(load_config("cifar10_cpu"), {"data.root": str(root)}))
         found.append((training_record(data), {name: each.digests.tolist() for name, each in data.sets.items()}))
     assert found[0] == found[1] == found[2] and data.classes == CLASSES
-    sizes = {"train": 100, "validation": 19, "test": 61, "cifar100": 30, "tin": 20, "texture": 20}
+    sizes = {"train": 100, "validation": 40, "test": 40, "cifar100": 30, "tin": 20, "texture": 20}
     assert {name: len(each) for name, each in data.sets.items()} == sizes
     cats = np.round(127.5 * (data.train.images[data.train.labels == 0].astype(float) + 1))
     assert sorted(cats.sum((1, 2, 3))) == sorted(TRAIN[0][::2].sum((1, 2, 3)))
@@ -93,7 +93,7 @@ def test_no_image_is_tested_that_was_trained_on():
     leaked = tuple(np.concatenate([own, other[:6]]) for own, other in zip(TEST, TRAIN, strict=True))
     data = own_data(test=leaked, validation=pictures(20), **{"near.mixed": np.concatenate([NOISE, TEST[0][:3]])})
     assert (len(data.sets["test"]), len(data.sets["mixed"])) == (80, 30)
-    assert "6 images of test are also in train" in str(data.notes)
+    assert "test leaves out 6 of its images for being in train" in str(data.notes)
     split = own_data(test="")
     assert [len(split.sets[name]) for name in ("train", "validation", "test")] == [70, 15, 15]
 
@@ -114,6 +114,8 @@ def test_numbers_as_labels_keep_their_order():
         ({"far.noise": ("nowhere", "neither")}, "none of the OOD sets"),
         ({"near.noise": NOISE}, "cannot be called 'noise'"),
         ({"near.=1+1": NOISE}, "cannot be called"),
+        ({"test": TEST[0]}, "data.test needs labels"),
+        ({"outliers": ("nowhere",)}, "none of the places in data.outliers"),
         ({"outliers": NOISE}, "needs a train.loss"),
     ],
 )

@@ -354,7 +354,7 @@ def test_the_time_to_read_a_csv_grows_as_its_width(tmp_path):
         assert read_features(tmp_path / "x.csv").features.shape == (2, width)
         return time.process_time() - start
 
-    assert seconds(40_000) < 2.5 * 16 * seconds(2500)
+    assert seconds(20_000) < 100 * seconds(1250)  # 16 times if it is linear, and 256 if quadratic
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ from scipy import signal
 
 from latent_ood.kernels.batch_norm import batch_norm
 from latent_ood.kernels.convolution import convolve
-from latent_ood.models.contract import forward
 from latent_ood.models.resnet20 import ResNet20
 
 
@@ -105,7 +104,7 @@ def test_resnet20_matches_an_independent_forward_pass(paper_variables, train):
         lambda x: x + rng.uniform(0, 0.3, x.shape).astype(np.float32) if x.ndim == 1 else x, paper_variables
     )
     [images] = randoms((2, 64, 64, 1))
-    outputs, _ = jax.jit(lambda v: forward(ResNet20(10), v, images, train=train))(variables)
+    outputs, _ = jax.jit(lambda v: ResNet20(10).apply(v, images, train, mutable=True))(variables)
     assert outputs.features.shape == (2, 256)
     for found, expected in zip(outputs[:2], keras_forward(variables, images, train), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())

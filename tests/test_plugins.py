@@ -19,7 +19,7 @@ import latent_ood as lo
 from latent_ood import plugins
 from latent_ood.cluster import Cluster
 from latent_ood.experiment import jobs, scoring
-from latent_ood.experiment.recipes import build_recipe
+from latent_ood.experiment.recipes import build_recipe, program_digest
 from latent_ood.settings import finalize, load_config
 from latent_ood.studies import find_study
 from latent_ood.training import checkpoints
@@ -41,13 +41,15 @@ class Kitchen(nn.Module):
 
     @nn.compact
     def __call__(self, x, train):
-        x = nn.Dense(self.widths[0])(x.reshape(len(x), -1))
+        x = nn.Dense(self.widths[0], kernel_init=nn.with_partitioning(nn.initializers.lecun_normal(), (None, None)))(
+            x.reshape(len(x), -1)
+        )
         centre = self.variable("memory", "centre", lambda: x.mean(0) * 0)
         if train:
             centre.value = centre.value + 1
             x += 0.01 * jax.random.normal(self.make_rng("noise"), x.shape)
         x = nn.leaky_relu(nn.BatchNorm(not train, momentum=0.5)(x), self.slope)
-        self.sow("intermediates", "hidden", x)
+        self.sow("losses", "size", x.mean())
         x = nn.Dropout(0.2, deterministic=not train)(x)
         return x, nn.Dense(self.num_classes, name="last")(x)
 
@@ -63,6 +65,28 @@ class Plain(nn.Module):
     def __call__(self, x):
         features = self.body(x.reshape(len(x), -1))
         return lo.Embedding(features, 3 * jnp.tanh(self.out(features)))
+
+
+class Flagged(nn.Module):
+    @nn.compact
+    def __call__(self, x, fitting=True):
+        x = nn.BatchNorm(not fitting)(x.mean((1, 2)))
+        return x, nn.Dense(3)(x)
+
+
+class Necked(nn.Module):
+    """Its mode is a field, its names hold slashes, and only training shows that it has no linear head."""
+
+    stages: tuple = ((8, 1),)
+    activation: object = nn.relu
+    limit: float | None = 0.1
+    train: bool = True
+
+    @nn.compact
+    def __call__(self, x):
+        x = nn.SpectralNorm(nn.Dense(self.stages[0][0]))(x.reshape(len(x), -1), update_stats=self.train)
+        x = jnp.clip(self.activation(x), max=self.limit)
+        return x, nn.Dense(3)(nn.BatchNorm(not self.train, momentum=0.5)(x))
 
 
 KITCHEN = partial(Kitchen, widths=[12])
@@ -122,9 +146,10 @@ def test_a_step_is_what_plain_flax_and_optax_give():
     [
         optax.sgd(0.01),
         partial(optax.noisy_sgd, key=0),
+        optax.MultiSteps(optax.adam(0.01), 3),
         lambda rate: optax.chain(optax.adam(rate), optax.contrib.reduce_on_plateau()),
     ],
-    ids=["no state", "a key", "takes the loss"],
+    ids=["no state", "a key", "no tuple", "takes the loss"],
 )
 def test_any_collections_and_optimizer_resume_exactly(optimizer, tmp_path):
     config = config_with(model__module=KITCHEN, train__optimizer=optimizer, train__epochs=2, train__batch_size=4)
@@ -197,6 +222,25 @@ def test_detectors_that_do_not_suit_a_module_are_named(tmp_path):
     assert "vim is left out" in (tmp_path / "report.html").read_text("utf-8")
 
 
+def test_a_detector_that_fails_after_training_costs_only_its_own_figures_and_arguments_come_back(tmp_path):
+    module = Necked(((9, 1),), nn.tanh, None)
+    results = run(config_with(model__module=module, num_seeds=1), folder := tmp_path / "run")
+    assert {"knn", "energy"} <= set(results.method) and "vim" not in set(results.method)
+    assert "Seed 0 is left out of vim" in (folder / "report.html").read_text("utf-8")
+    with pytest.raises(lo.InputError, match="with all its arguments"):
+        lo.load_model(folder, module=Necked)
+    record = lo.load_model(folder, module=partial(Necked, activation=nn.tanh)).embed(IMAGES)
+    assert record.features.shape == (8, 9) and record.features.max() > 0.1
+    lo.fit_detector("knn", record[:4], calibration=record[4:], alpha=0.5).save(tmp_path / "detector")
+    np.testing.assert_array_equal(
+        lo.load_model(tmp_path / "detector", module=module).embed(IMAGES).logits, record.logits
+    )
+
+
+def test_large_constants_are_part_of_the_code():
+    assert len({program_digest(lambda x, k=k: x + np.arange(1000.0) * k, 1.0) for k in (1, 1, 2)}) == 2
+
+
 def test_own_module_and_detector_in_the_open_set_study(tmp_path):
     colors = {"beach": (200, 40, 40), "golfcourse": (40, 40, 200), "river": (40, 200, 40)}
     detector = plugins.named_code(f"{ROOT}/examples/own_detector.py:NearestMean")
@@ -223,6 +267,15 @@ def test_own_module_and_detector_in_the_open_set_study(tmp_path):
         ({"model__module": Kitchen(4, [12])}, "3 logits"),
         ({"model__module": nn.Dense(3)}, "must return .features, logits."),
         ({"model__module": lambda: 3}, "must be a flax.linen module"),
+        ({"model__module": Flagged}, "when it is not training; it must take its mode as one of train"),
+        ({"model__module": Kitchen}, "given only `num_classes`, fails.*widths"),
+        (
+            {"model__module": KITCHEN, "train__loss": lambda *_: 1 / 0},
+            r"train.loss.* at .*test_plugins.py:\d+: ZeroDiv",
+        ),
+        ({"model__module": KITCHEN, "train__augment": lambda key, x: x[2:]}, "must keep an image's shape"),
+        ({"model__module": KITCHEN, "train__augment": lambda key, x: x * np.random.rand()}, "outside JAX"),
+        ({"model__module": KITCHEN, "train__schedule": optax.cosine_onecycle_schedule}, "named learning_rate and"),
         ({"model__module": "Net"}, "FILE.py:NAME"),
         ({"model__module": KITCHEN, "model__module__slop": "1"}, "no argument of Kitchen; it has .*slope"),
         ({"model__module": KITCHEN, "train__dtype": "bfloat16"}, "needs a field `dtype`"),

@@ -28,11 +28,20 @@ def test_a_sweep_over_training_and_analysis_keys(tmp_path, command):
     assert {path: path.stat().st_mtime_ns for path in folder.glob("*/checkpoints/*/*")} == trained
 
 
+def test_a_point_that_diverges_is_named_and_the_others_go_on(tmp_path, command):
+    own = ["--config.train.optimizer=sgd", "--config.analysis.detectors=msp", "--config.num_seeds=1"]
+    output = command("sweep", f"--workdir={tmp_path}", *BASE, *own, "--over=train.learning_rate=1e30,0.01").stdout
+    assert "train.learning_rate=1e30 has no results: every seed diverged" in output
+    assert set(pd.read_csv(tmp_path / "results.csv")["train.learning_rate"]) == {0.01}
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--over=train.batch_size=8,0"], "at least 1"),
         (["--over=train.batch=8,16"], "did you mean 'train.batch_size'"),
+        (["--over=analysis.detectors=knn,kmeans"], "unknown method 'kmeans'"),
+        ([f"--over=train.loss={ROOT}/examples/own_loss.py:outlier_exposure,"], "needs a train.loss"),
         (["--over=train.batch_size"], "give KEY=A,B"),
         (["--over=model.width=8,16"], "give each key once"),
     ],

@@ -138,7 +138,7 @@ def test_an_unreadable_test_image_stops_before_training(tmp_path, refusal, argum
     assert not (tmp_path / "run").exists()
 
 
-def test_sigma_search_plots_validation_accuracy(finished, tmp_path, command, arguments):
+def test_sigma_search_plots_validation_accuracy(finished, tmp_path, command, refusal, arguments):
     own = load_config("mstar").train.noise_sigma
     for sigma in (own, 1.4):  # the second command adds to the first
         output = command("search_sigma", f"--workdir={tmp_path}", f"--sigmas={sigma}", *arguments).stdout
@@ -148,3 +148,6 @@ def test_sigma_search_plots_validation_accuracy(finished, tmp_path, command, arg
     assert search[search.sigma == own].value.tolist() == study[study.dataset == "validation"].value.tolist()
     assert f"noise_sigma={search.groupby('sigma').value.mean().idxmax():g}\n" in output
     assert (tmp_path / "sigma_search.png").read_bytes().startswith(b"\x89PNG")
+    other = f"--config.data.root={write_mstar(tmp_path / '.other', train=70)}"
+    assert "differs from what" in refusal("search_sigma", f"--workdir={tmp_path}", "--sigmas=0", *arguments, other)
+    assert not (tmp_path / "sigma_0.0").exists()

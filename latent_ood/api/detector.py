@@ -20,7 +20,7 @@ from latent_ood.io import detector_folder, own_detector
 from latent_ood.io.arrays import as_array
 from latent_ood.io.detector_input import as_inputs
 from latent_ood.kernels.arrays import Array, namespace
-from latent_ood.plugins import is_plain
+from latent_ood.plugins import is_plain, named_code, names_code
 
 
 @pytree
@@ -201,7 +201,7 @@ def _named(numbers: Array, names: Any) -> Array:
 def load_detector(path: str | os.PathLike[str], method: Any = None) -> Detector:
     """Opens what `Detector.save` or `detect fit` wrote. It runs no code from the folder, nor any that it names.
 
-    So a detector of your own needs its `method` again, which must score as it did.
+    So a detector of your own needs its `method` again, itself or as "FILE.py:NAME". It must score as it did.
     """
     detector = Detector(*detector_folder.read(as_path(path)))
     name, fitted = detector.method, detector.fitted
@@ -211,6 +211,7 @@ def load_detector(path: str | os.PathLike[str], method: Any = None) -> Detector:
         return detector
     if method is None:
         raise InputError(f"{path} holds your own {name}, but not its code: give method=, or --method=FILE.py:NAME")
+    code = named_code(method) if names_code(method) else method
     with named_as(f"the method is not the {name} that {path} was calibrated with"):
-        state = own_detector.restored(fitted.state, fitted.head, detector.attached.options, method)
+        state = own_detector.restored(fitted.state, fitted.head, detector.attached.options, code)
     return replace(detector, fitted=fitted._replace(state=state))

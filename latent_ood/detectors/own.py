@@ -17,13 +17,16 @@ import numpy as np
 
 from latent_ood.detectors.common import State
 from latent_ood.detectors.objects import from_state, to_state
-from latent_ood.devices import is_jax, use_jax
+from latent_ood.devices import is_jax, is_traced, use_jax
 from latent_ood.embedding import Embedding, combine
 from latent_ood.errors import InputError
 from latent_ood.kernels.arrays import Array, namespace
+from latent_ood.kernels.rows import blocks
 from latent_ood.plugins import name_of
 
 REMEMBERS = "directions"  # for all that we know
+
+_BLOCK_ROWS = 1024  # scored at a time, as the user's code may compare each row with the whole reference
 
 
 def check(code: Any, options: dict[str, Any]) -> None:
@@ -68,6 +71,8 @@ def score(state: State, inputs: Embedding) -> Array:
     xp, (_, method, *learned) = namespace(inputs.features), from_state(state)
     if not len(inputs):  # which scikit-learn would refuse
         return xp.zeros(0)
+    if len(inputs) > _BLOCK_ROWS and not is_traced(inputs.features):
+        return xp.concat([score(state, inputs[part]) for part in blocks(len(inputs), _BLOCK_ROWS)])
     rows = host_copy(inputs) if xp is np else inputs
     with _without_tf32():
         scores = xp.asarray(method.score(*learned, rows) if learned else method.score(rows.need("features")))

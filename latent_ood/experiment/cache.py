@@ -12,6 +12,8 @@ from latent_ood.files import write_arrays
 
 Arrays = dict[str, np.ndarray]
 
+_KEY = "$key"  # no layer's name
+
 
 def digest(*arrays: np.ndarray) -> str:
     hasher = hashlib.sha256()
@@ -23,15 +25,15 @@ def digest(*arrays: np.ndarray) -> str:
 def load(path: Path, key: str) -> Arrays | None:
     """An entry counts only under the `key` that it was stored with: a digest of all that made it."""
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as stored:
-        if stored["key"] == key:
-            return {name: stored[name] for name in stored if name != "key"}
+        if stored[_KEY] == key:
+            return {name: stored[name] for name in stored if name != _KEY}
     return None
 
 
 def store(path: Path, key: str, arrays: Arrays) -> Arrays:
     # A workdir that is read-only or full can still be analysed into another folder.
     with suppress(OSError):
-        write_arrays(path, {**arrays, "key": key})
+        write_arrays(path, {**arrays, _KEY: key})
     return arrays
 
 

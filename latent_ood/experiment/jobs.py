@@ -12,7 +12,7 @@ from latent_ood.errors import InputError
 from latent_ood.experiment.runner import Experiment
 from latent_ood.experiment.study import Study
 from latent_ood.files import require_ours
-from latent_ood.report.page import mean_table
+from latent_ood.report.page import as_text, mean_table
 from latent_ood.report.saved import Saved
 from latent_ood.settings import training_keys
 from latent_ood.trained.loading import require_trained
@@ -79,5 +79,4 @@ def require_own_analysis(out: Path, config: ConfigDict, fingerprint: str) -> Non
 def summary(study: Study, report: Path) -> str:
     """The headline results, and where the rest is."""
     saved = Saved(report.parent)
-    table = mean_table(study.headline(saved)).to_string()
-    return f"In percent, as the mean ± sd over seeds:\n{table}\n{saved.summary.get('caveat', '')}\nreport: {report}"
+    return as_text(mean_table(study.headline(saved)), [saved.summary.get("caveat", "")], report)

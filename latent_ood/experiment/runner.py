@@ -21,7 +21,7 @@ from latent_ood.experiment.cache import digest
 from latent_ood.experiment.embeddings import Inputs, embed_wave
 from latent_ood.experiment.estimates import Estimates, estimate_correlations, with_companions
 from latent_ood.experiment.recipes import build_recipe, program_digest, training_digest
-from latent_ood.experiment.study import ImageSet, Method, Outcome, Study, StudyData
+from latent_ood.experiment.study import ImageSet, Method, Outcome, Scored, Study, StudyData
 from latent_ood.experiment.views import Views
 from latent_ood.files import write_arrays, write_json
 from latent_ood.io.images import described
@@ -30,12 +30,16 @@ from latent_ood.kernels.arrays import namespace
 from latent_ood.models.contract import Variables, infer, initial_variables
 from latent_ood.models.pretrained import Pretrained
 from latent_ood.settings import as_stored
-from latent_ood.trained.loading import build_network, trained_variables
+from latent_ood.trained.loading import build_network, trained_variables, verified
 from latent_ood.trained.model import TrainedModel
 from latent_ood.training.grid import waves
 from latent_ood.training.loop import train_seeds
 from latent_ood.training.step import Examples, balanced_weights
 from latent_ood.workdir import FORMAT_VERSION, Workdir
+
+
+class NoSeedLeft(InputError):
+    """Training went wrong, though the config and data are sound."""
 
 
 class Experiment:
@@ -57,7 +61,7 @@ class Experiment:
         self.untrained = {name: self._untrained(name) for name in dict.fromkeys(x.network for x in methods)}
         self.methods = {name: self._suitable([x for x in methods if x.network == name]) for name in self.untrained}
         self.code = self._code_digests()
-        self._trained: dict[tuple[str, int], Variables] = {}
+        self._trained: dict[tuple[str, int], TrainedModel] = {}
 
     def check(self) -> None:
         self.workdir.check(self.config, self.record, self.code)
@@ -79,31 +83,35 @@ class Experiment:
                 **{key: value for key, value in self.config.run.items() if key != "cache"},
                 title=f"training {name}".strip(),
             )
-            self._trained |= {(name, seed): variables for seed, variables in trained.items()}
+            for seed, variables in trained.items():
+                self._trained[name, seed] = self._model(name, seed, variables, keep=True)
 
     def embedded(
         self, network: str, seeds: Sequence[int], only: ImageSet | None = None
     ) -> Iterator[tuple[int, TrainedModel, dict[str, Embedding]]]:
         """Each seed's model, and its embeddings of every set or of `only` one."""
-        inputs, untrained = self._inputs(network, only), self.untrained[network]
+        inputs = self._inputs(network, only)
         for wave in waves(seeds, self.config.run.seeds_per_device):
-            models = [replace(untrained, variables=self._variables(network, seed)) for seed in wave]
+            models = [self._trained.get((network, seed)) or self._model(network, seed) for seed in wave]
             folders = [self.workdir.cache(seed, network) for seed in wave]
             yield from zip(wave, models, embed_wave(models, folders, inputs), strict=True)
 
     def outcomes(self, network: str, only: ImageSet | None = None) -> Iterator[Outcome]:
-        """Of the seeds that did not diverge, and that every detector can score. `only` one set is not scored."""
+        """Of the seeds that did not diverge. With `only` one set, no detector is fitted."""
         seeds = range(self.config.num_seeds)
         progress = tqdm(self.embedded(network, seeds, only), f"analysing {network}".strip(), len(seeds), unit="seed")
         for seed, model, found in progress:
-            which = f"Seed {seed}" + (f" of the {network} network" if network else "")
+            which, scored, is_whole = f"Seed {seed}" + (f" of the {network} network" if network else ""), [], True
             if not all(namespace(x).isfinite(x).all() for x in jax.tree.leaves(found)):
-                self._leave_out(f"{which} diverged")
+                self._note(f"{which} diverged, and is left out of every figure.")
                 continue
-            try:
-                scored = [] if only else scoring.score(self.methods[network], self.data, found, model.head)
-            except InputError as error:  # as when a network has collapsed, and gives all images the same features
-                self._leave_out(f"{which} cannot be scored ({error})")
+            for each in () if only else scoring.score(self.methods[network], self.data, found, model.head):
+                if isinstance(each, Scored):
+                    scored.append(each)
+                else:
+                    is_whole &= each[0].k is None  # a study that lists ranks is built on them
+                    self._note(f"{which} is left out of {each[0].name if is_whole else 'every figure'}: {each[1]}.")
+            if not only and not (scored and is_whole):
                 continue
             predictions = {name: np.asarray(each.logits).argmax(1) for name, each in found.items()}
             yield Outcome(seed, network, found, predictions, scored)
@@ -138,25 +146,23 @@ class Experiment:
 
     def require_any(self, outcomes: Sequence[Any]) -> None:
         if not outcomes and "diverged" in self.notes[-1]:
-            raise InputError("every seed diverged; lower train.learning_rate, in a new workdir")
+            raise NoSeedLeft("every seed diverged; lower train.learning_rate, in a new workdir")
         if not outcomes:
-            raise InputError(f"no seed is left to analyse. {self.notes[-1]}")
+            raise NoSeedLeft(f"no seed is left to analyse. {self.notes[-1]}")
 
-    def _leave_out(self, reason: str) -> None:
-        self.notes.append(f"{reason}, and is left out of every figure.")
-        tqdm.write(self.notes[-1])
+    def _note(self, text: str) -> None:
+        self.notes.append(text)
+        tqdm.write(text)
 
-    def _variables(self, network: str, seed: int) -> Variables:
-        if (network, seed) in self._trained:
-            return self._trained[network, seed]
-        return trained_variables(self.workdir, self.config, seed, network)
+    def _model(self, network: str, seed: int, variables: Variables | None = None, keep: bool = False) -> TrainedModel:
+        variables = variables or trained_variables(self.workdir, self.config, seed, network)
+        checkpoint = self.workdir.checkpoints(seed, network) / str(self.config.train.epochs)
+        return verified(replace(self.untrained[network], variables=variables), checkpoint, keep)
 
     def _examples(self, network: str) -> Examples:
         labels, outliers = np.asarray(self.data.train.labels), self._outliers(network)
-        inputs = self.views.to_train_on(self.data.train)
-        return Examples(
-            inputs, labels, balanced_weights(labels), self.views.to_train_on(outliers) if outliers else None
-        )
+        examples = Examples(self.views.to_train_on(self.data.train), labels, balanced_weights(labels))
+        return examples._replace(outliers=self.views.to_train_on(outliers)) if outliers else examples
 
     def _outliers(self, network: str) -> ImageSet | None:
         """Among the open-set study's networks, one alone trains on them."""

@@ -2,8 +2,9 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ from latent_ood.api.detector import Detector
 from latent_ood.api.fitting import fit_detector
 from latent_ood.detectors import METHODS
 from latent_ood.embedding import Embedding, Head, combine
-from latent_ood.errors import InputError, named_as
-from latent_ood.experiment.study import ImageSet, Method, Scored, StudyData
+from latent_ood.errors import InputError
+from latent_ood.experiment.study import Method, Scored, StudyData
 from latent_ood.kernels.arrays import namespace
 
 
@@ -24,28 +25,29 @@ def listed_methods(detectors: Sequence[Any], alpha: float, network: str = "") ->
     for each in detectors:
         if isinstance(each, str) and each == "all":
             methods += [Method(x, x, options, network, optional=True) for x in METHODS if x not in detectors]
+        elif isinstance(each, str):
+            methods.append(Method(each, each, options, network))
         else:
-            methods.append(Method(each if isinstance(each, str) else plugins.label_of(each), each, options, network))
+            methods.append(
+                Method(plugins.label_of(each), each() if isinstance(each, partial) else each, options, network)
+            )
     return methods
-
-
-def labelled(images: ImageSet, embedding: Embedding, head: Head | None = None) -> Embedding:
-    return replace(embedding, labels=images.labels, groups=images.ids, head=head)
 
 
 def score(
     methods: Iterable[Method], data: StudyData, found: Mapping[str, Embedding], head: Head | None
-) -> list[Scored]:
-    """All sets in one call, so that a device compiles each method once."""
+) -> Iterator[Scored | tuple[Method, InputError]]:
+    """Each method's scores, or why it has none. All sets go in one call, so that a device compiles it once."""
     parts = {name: found[name] for name in data.sets if name != data.reference.name}
     queries = combine(list(parts.values()), lambda arrays: namespace(*arrays).concat(arrays))
-    ends, scored = np.cumsum([len(part) for part in parts.values()]), []
+    ends = np.cumsum([len(part) for part in parts.values()])
     for method in methods:
-        with named_as(method.name):
+        try:
             detector = _fitted(method, data, found, head)
             scores = np.split(np.asarray(detector.score(queries), float), ends[:-1])
-        scored.append(Scored(method, detector.threshold, dict(zip(parts, scores, strict=True))))
-    return scored
+            yield Scored(method, detector.threshold, dict(zip(parts, scores, strict=True)))
+        except InputError as error:  # as when a network has collapsed, and gives all images the same features
+            yield method, error
 
 
 def suitable(
@@ -78,5 +80,8 @@ def suitable(
 
 
 def _fitted(method: Method, data: StudyData, found: Mapping[str, Embedding], head: Head | None) -> Detector:
-    reference, calibration = (labelled(each, found[each.name], head) for each in (data.reference, data.calibration))
+    reference, calibration = (
+        replace(found[each.name], labels=each.labels, groups=each.ids, head=head)
+        for each in (data.reference, data.calibration)
+    )
     return fit_detector(method.detector, reference, calibration=calibration, **method.options)

@@ -11,8 +11,8 @@ from ml_collections import ConfigDict
 
 from latent_ood.experiment.jobs import require_own_analysis
 from latent_ood.experiment.results import accuracy_rows, to_frame, write_results
-from latent_ood.experiment.runner import Experiment
-from latent_ood.experiment.study import Study
+from latent_ood.experiment.runner import Experiment, NoSeedLeft
+from latent_ood.experiment.study import Study, StudyData
 from latent_ood.files import require_ours, spreadsheet_text, write_json
 from latent_ood.report.saved import Saved
 from latent_ood.report.sweep import plot_sigma_search, write_sweep
@@ -25,11 +25,15 @@ class Point(NamedTuple):
     config: ConfigDict
     workdir: Workdir
 
+    @property
+    def title(self) -> str:
+        return ", ".join(f"{key}={value}" for key, value in self.values.items())
+
 
 def sweep(
     study: Study, config: ConfigDict, overrides: Mapping[str, str], grid: Mapping[str, Sequence[str]], folder: Path
-) -> tuple[pd.DataFrame, Path]:
-    """Every combination in `grid`. Returns the table of headline results, and the report's path."""
+) -> str:
+    """Every combination in `grid`. Returns the headline results and the report's path, as text."""
     require_ours(folder, "sweep.json")
     points = []
     for combination in itertools.product(*grid.values()):
@@ -38,15 +42,20 @@ def sweep(
         trained = {key: x for key, x in values.items() if not key.startswith(("analysis.", "methods"))}
         points.append(Point(values, finalize(config, {**overrides, **values}), Workdir(folder / _name(trained))))
 
-    headlines, frames = [], []
+    headlines, frames, notes = [], [], []
     for point, experiment in _trained(study, points, folder / "sweep.json", {"grid": dict(grid)}):
         if (out := folder / _name(point.values)) != point.workdir.path:
             require_own_analysis(out, point.config, experiment.record["fingerprint"])
-        saved = Saved(experiment.analyse(out).parent)
+        try:
+            saved = Saved(experiment.analyse(out).parent)
+        except NoSeedLeft as error:
+            notes.append(f"{point.title} has no results: {error}.")
+            continue
         headlines.append((point.values, study.headline(saved)))
         frames.append(saved.results.assign(**{key: spreadsheet_text(x) for key, x in point.values.items()}))
+    experiment.require_any(frames)
     write_results(folder / "results.csv", pd.concat(frames).astype({"seed": "Int64", "k": "Int64"}))
-    return write_sweep(folder, headlines, saved)
+    return write_sweep(folder, headlines, notes, saved)
 
 
 def search_sigma(study: Study, config: ConfigDict, sigmas: Sequence[float], folder: Path) -> pd.Series:
@@ -79,18 +88,23 @@ def _name(values: Mapping[str, str]) -> str:
 def _trained(
     study: Study, points: Sequence[Point], marker: Path, description: dict[str, Any]
 ) -> Iterator[tuple[Point, Experiment]]:
-    """Each point in turn, with its workdir locked. The data is read again only if a key that it depends on changes."""
-    for point in points:
+    """Each point in turn, with its workdir locked, once all of them are seen to be sound."""
+    last_read: dict[tuple[Any, ...], StudyData] = {}
+
+    def prepared(point: Point) -> Experiment:
         point.workdir.check(point.config)
-    read_for = None
+        if (wanted := tuple(x for key, x in point.values.items() if key.startswith(study.DATA_KEYS))) not in last_read:
+            last_read.clear()
+            last_read[wanted] = study.load_data(point.config)
+        return Experiment(study, point.config, point.workdir, last_read[wanted])
+
+    for point in points:
+        prepared(point).check()
     with Workdir(marker.parent).lock():
         write_json(marker, description)
         for point in points:
-            print(", ".join(f"{key} {value}" for key, value in point.values.items()), flush=True)
-            wanted = [x for key, x in point.values.items() if key.startswith(study.DATA_KEYS)]
-            if wanted != read_for:
-                data, read_for = study.load_data(point.config), wanted
-            experiment = Experiment(study, point.config, point.workdir, data)
+            print(point.title, flush=True)
+            experiment = prepared(point)
             with point.workdir.lock():
                 experiment.claim()
                 experiment.train(range(point.config.num_seeds))

@@ -44,13 +44,13 @@ class Views:
         return digest(*jax.tree.leaves(self._pretrained and self._pretrained.variables))
 
     def _frozen(self, images: ImageSet) -> Arrays:
-        if images.name not in self._stored:
+        if (key := digest(images.digests)) not in self._stored:
             parts = np.zeros(len(images)) if images.parts is None else images.parts
             members = [np.flatnonzero(parts == part) for part in np.unique(parts)]
             pieces = [self._of_part(images[x]) for x in tqdm(members, f"frozen stages ({images.name})", delay=2)]
             order = np.argsort(np.concatenate(members))
-            self._stored[images.name] = jax.tree.map(lambda *arrays: np.concatenate(arrays)[order], *pieces)
-        return self._stored[images.name]
+            self._stored[key] = jax.tree.map(lambda *arrays: np.concatenate(arrays)[order], *pieces)
+        return self._stored[key]
 
     def _of_part(self, part: ImageSet) -> Arrays:
         def compute(view: int) -> Arrays:

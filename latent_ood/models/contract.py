@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from flax.errors import LazyInitError
+from flax.traverse_util import flatten_dict
 from jax import Array
 
 Variables = dict[str, Any]  # by collection, as Flax has them
@@ -20,15 +21,17 @@ class Outputs(NamedTuple):
 
 
 def initial_variables(network: nn.Module, key: Array, batch: jax.ShapeDtypeStruct) -> Variables:
+    """Plain arrays, without the collections that the network only sows, which Flax keeps in tuples."""
     # Not jitted: one program with every layer's random draw takes many seconds to compile.
     try:
-        return dict(network.lazy_init(key, batch))
+        variables = network.lazy_init(key, batch)
     except LazyInitError:  # some variable depends on the input
-        return dict(network.init(key, jnp.zeros_like(batch)))
+        variables = network.init(key, jnp.zeros_like(batch))
+    sown = {path[0] for path, value in flatten_dict(variables).items() if isinstance(value, tuple)}
+    return {name: collection for name, collection in nn.unbox(variables).items() if name not in sown}
 
 
 def infer(network: nn.Module, variables: Variables, inputs: Array) -> Any:
-    """A network that draws random numbers even here gets a fixed key, and what it writes to a collection is dropped."""
     # A GPU's default TF32 would blur the distances between close neighbours.
     with jax.default_matmul_precision("highest"):
-        return network.apply(variables, inputs, rngs=jax.random.key(0), mutable=nn.DenyList("params"))[0]
+        return network.apply(variables, inputs)

@@ -1,22 +1,26 @@
 """A user's own linen module, held to the contract of ours."""
 
+import dataclasses
 import inspect
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from flax.errors import InvalidRngError, ModifyScopeVariableError
 from jax import Array
 
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
 from latent_ood.models.contract import Outputs
 from latent_ood.models.heads import apply_head
-from latent_ood.plugins import name_of
+from latent_ood.plugins import blamed, name_of
+
+_WHEN_TRAINING = ("train", "training", "is_train", "is_training")
+_WHEN_TESTING = ("deterministic", "use_running_average")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Held:
     """Hashed by identity, as `jit` needs: a module with a list among its fields has no hash."""
 
@@ -45,10 +49,9 @@ class OwnNetwork(nn.Module):
         """`code` is a module, or a class or function that makes one from `num_classes`."""
         module = code
         if not isinstance(code, nn.Module) and callable(code):
-            parameters = inspect.signature(code).parameters
-            required = [name for name, each in parameters.items() if each.default is each.empty]
-            counts = ["num_classes"] if "num_classes" in parameters else required[:1]
-            module = code(**dict.fromkeys(counts, num_classes))
+            counts = {"num_classes": num_classes} if "num_classes" in inspect.signature(code).parameters else {}
+            with blamed("model.module, which is given only `num_classes`,"):
+                module = code(**counts)
         if not isinstance(module, nn.Module):
             raise InputError(f"model.module must be a flax.linen module, or make one, and is {type(module).__name__}")
         if dtype != "float32" and not hasattr(module, "dtype"):
@@ -57,17 +60,24 @@ class OwnNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, images: Array, train: bool = False) -> Outputs:
-        module = self.held.module.clone(parent=self, name="own", _deep_clone=True)
+        # Flax has no one name for the mode, and takes it as an argument or as a field.
+        mode = dict.fromkeys(_WHEN_TRAINING, train) | dict.fromkeys(_WHEN_TESTING, not train)
+        given = self.held.module
+        fields = {each.name: mode[each.name] for each in dataclasses.fields(given) if each.name in mode}
+        arguments = {name: mode[name] for name in inspect.signature(given.__call__).parameters if name in mode}
+        module = given.clone(parent=self, name="own", _deep_clone=True, **fields)
         nn.share_scope(self, module)
-        outputs = self._checked(module(images.astype(jnp.float32), **self._mode(train)), len(images))
+        with blamed("model.module"):
+            try:
+                outputs = self._checked(module(images.astype(jnp.float32), **arguments), len(images))
+            except (InvalidRngError, ModifyScopeVariableError) as error:
+                raise InputError(
+                    f"{name_of(self.held.code)} draws random numbers or changes its state when it is not training; "
+                    f"it must take its mode as one of {', '.join(mode)}"
+                ) from error
         if self.head == "linear":
             return outputs
         return outputs._replace(logits=_StudyHead(self.head, self.num_classes, name="study")(outputs.features))
-
-    def _mode(self, train: bool) -> dict[str, bool]:
-        """Under whichever of Flax's usual names the module takes it."""
-        names = {"train": train, "training": train, "is_training": train, "deterministic": not train}
-        return {name: names[name] for name in inspect.signature(self.held.module.__call__).parameters if name in names}
 
     def _checked(self, found: Any, count: int) -> Outputs:
         parts = (found.features, found.logits, found.layers) if isinstance(found, Embedding) else found

@@ -73,6 +73,11 @@ def mean_table(figures: Headline) -> pd.DataFrame:
     return frame(rows)
 
 
+def as_text(means: pd.DataFrame, notes: Sequence[str], report: Path) -> str:
+    """For a terminal."""
+    return "\n".join(["In percent, as the mean ± sd over seeds:", means.to_string(), *notes, f"report: {report}"])
+
+
 def _latex_text(text: Any) -> str:
     escaped = "".join(_LATEX.get(each, " " if each < " " or each == "\x7f" else each) for each in str(text))
     # At the start of a row, these would be arguments of the line break or the rule before it.

@@ -6,14 +6,14 @@ from pathlib import Path
 import pandas as pd
 
 from latent_ood.report import plotting
-from latent_ood.report.page import Headline, Picture, Table, mean_table, write_page
+from latent_ood.report.page import Headline, Picture, Table, as_text, mean_table, write_page
 from latent_ood.report.saved import Saved
 
 Points = Sequence[tuple[Mapping[str, str], Headline]]  # the swept keys' values, and the study's results there
 
 
-def write_sweep(folder: Path, points: Points, last: Saved) -> tuple[pd.DataFrame, Path]:
-    """Returns the table, and the report's path."""
+def write_sweep(folder: Path, points: Points, notes: list[str], last: Saved) -> str:
+    """Returns what the command prints."""
     keys = list(points[0][0])
     cells = mean_table(
         {
@@ -28,9 +28,10 @@ def write_sweep(folder: Path, points: Points, last: Saved) -> tuple[pd.DataFrame
         title=f"A sweep over {' and '.join(keys)}",
         subtitle="Each point's folder has its own report. A value that is chosen on test sets flatters them.",
         banner=last.summary.get("caveat", ""),
+        notes=notes,
         facts={key: value for key, value in last.facts().items() if key not in keys},
     )
-    return cells, report
+    return as_text(cells, [*notes, last.summary.get("caveat", "")], report)
 
 
 def _plot(points: Points) -> Picture:

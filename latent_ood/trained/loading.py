@@ -3,15 +3,17 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from flax import linen as nn
 from ml_collections import ConfigDict
 
 from latent_ood import plugins
 from latent_ood.devices import use_jax
 from latent_ood.errors import InputError
-from latent_ood.files import as_path
+from latent_ood.files import as_path, replacing
 from latent_ood.io import detector_folder
 from latent_ood.io.images import PhotoPreprocessing, as_levels
 from latent_ood.io.listing import existing_path
@@ -51,6 +53,16 @@ def require_trained(workdir: Workdir, config: ConfigDict, seed: int, network: st
 def trained_variables(workdir: Workdir, config: ConfigDict, seed: int, network: str = "") -> Variables:
     require_trained(workdir, config, seed, network)
     return checkpoints.read(workdir.checkpoints(seed, network), config.train.epochs).variables
+
+
+def verified(model: TrainedModel, checkpoint: Path, keep: bool = False) -> TrainedModel:
+    """A user's module is known again by its outputs on a fixed image. `keep` stores them, the first time."""
+    if (file := checkpoint / "probed.npy").exists():
+        return model.checked(np.load(file))
+    if keep and isinstance(model.network, OwnNetwork):
+        with replacing(file) as partial:
+            np.save(partial, model.probed)
+    return model
 
 
 def load_model(
@@ -102,7 +114,7 @@ def _load_seed(workdir: Workdir, seed: int, network: str | None, module: Any) ->
     pretrained = None if config.model.weights == "none" else Pretrained.open(workdir.pretrained)
     if config.model.module != "":
         config.model.module = plugins.restored(config.model.module, module)
-    return TrainedModel(
+    model = TrainedModel(
         build_network(config, len(record["classes"]), name, pretrained),
         variables,
         tuple(record["classes"]),
@@ -110,4 +122,5 @@ def _load_seed(workdir: Workdir, seed: int, network: str | None, module: Any) ->
         config.model.views,
         pretrained,
         trained_on=workdir.training_digests(),
-    ).checked()
+    )
+    return verified(model, workdir.checkpoints(seed, name) / str(config.train.epochs))

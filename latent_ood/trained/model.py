@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 from flax import traverse_util
-from flax.errors import FlaxError
 
 from latent_ood import plugins
 from latent_ood.data.sar import ChipPreprocessing
@@ -53,8 +53,9 @@ def frozen_view(pretrained: Pretrained | None, frozen_blocks: int, images: Array
     return View(images if at_cut is None else at_cut, layers)
 
 
-def _agree(found: Array, expected: Array) -> bool:
-    return found.shape == expected.shape and bool(np.abs(found - expected).max() <= 1e-3 * np.abs(expected).max())
+def _agree(found: Array, expected: Array, share: float) -> bool:
+    margin = share * np.abs(np.nan_to_num(expected)).max()
+    return found.shape == expected.shape and np.allclose(found, expected, 0, margin, equal_nan=True)
 
 
 def stored_preprocessing(stored: dict[str, Any]) -> Preprocessing:
@@ -87,7 +88,7 @@ class TrainedModel:
         for path, weights in leaves.items():
             if np.shape(weights) == (features.shape[1], logits.shape[1]):
                 head = Head(weights, leaves.get((*path[:-1], "bias"), np.zeros(logits.shape[1], np.float32)))
-                if _agree(head(features), logits):
+                if _agree(head(features), logits, 1e-3):
                     return head
         return None
 
@@ -151,7 +152,7 @@ class TrainedModel:
         settings = {each.name: getattr(self.network, each.name) for each in fields(self.network)}
         arrays: dict[str, Array] = {} if self.trained_on is None else {"trained_on": self.trained_on}
         if isinstance(self.network, OwnNetwork):
-            settings["held"], arrays["probed"] = plugins.described(self.network.held.code), self._probed.features
+            settings["held"], arrays["probed"] = plugins.described(self.network.held.code), self.probed
         description = {
             "backbone": type(self.network).__name__,
             "network": {key: value for key, value in settings.items() if key not in ("parent", "name")},
@@ -162,12 +163,15 @@ class TrainedModel:
             "published": self.published,
         }
         tree = {"variables": self.variables, "pretrained": self.pretrained.variables if self.pretrained else {}}
-        return PackedModel(description, traverse_util.flatten_dict(tree, sep="/") | arrays)
+        for path, array in traverse_util.flatten_dict(tree).items():
+            arrays["/".join(quote(name, safe="") for name in path)] = array  # some of Flax's names hold a slash
+        return PackedModel(description, arrays)
 
     @classmethod
     def unpacked(cls, packed: PackedModel, module: Any = None) -> "TrainedModel":
         """`module` is the user's own, if the model was made from one."""
-        stored, tree = packed.description, traverse_util.unflatten_dict(packed.arrays, sep="/")
+        stored = packed.description
+        tree = traverse_util.unflatten_dict({tuple(map(unquote, x.split("/"))): y for x, y in packed.arrays.items()})
         settings: dict[str, Any] = {key: tuple(x) if isinstance(x, list) else x for key, x in stored["network"].items()}
         if held := settings.pop("held", None):
             network = OwnNetwork.of(plugins.restored(plugins.absent(dict(held)), module), **settings)
@@ -186,18 +190,18 @@ class TrainedModel:
         )
         return model.checked(tree.get("probed"))
 
-    def checked(self, probed: np.ndarray | None = None) -> "TrainedModel":
-        """Refuses a user's module that does not fit the variables, or no longer gives the features that it gave."""
-        if not isinstance(self.network, OwnNetwork):
-            return self
-        name = plugins.name_of(self.network.held.code)
-        try:
-            features = self._probed.features
-        except FlaxError as error:
-            raise InputError(f"{name} does not fit the stored weights: {error}") from error
-        if probed is not None and not _agree(features, probed):
-            raise InputError(f"{name} has changed since this model was saved, and gives other features")
+    def checked(self, probed: np.ndarray | None) -> "TrainedModel":
+        """Refuses a user's module that no longer gives what it gave. The margin is for another device's bfloat16."""
+        if probed is not None and not _agree(self.probed, probed, 0.02):
+            raise InputError(
+                f"{plugins.name_of(self.network.held.code)} has changed since it was trained, and gives other outputs; "
+                "give it as the config had it, with all its arguments"
+            )
         return self
+
+    @property
+    def probed(self) -> np.ndarray:
+        return np.concatenate(self._probed[:2], 1)
 
     @cached_property
     def _probed(self) -> Outputs:

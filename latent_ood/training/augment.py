@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from latent_ood.errors import InputError
+
 
 def clipped_noise(key: Array, image: Float[Array, "h w c"], sigma: float) -> Float[Array, "h w c"]:
     """Equation 1 of Rainey et al.: Gaussian noise, clipped to [-1, 1]."""
@@ -73,7 +75,10 @@ def crop_and_flip(key: Array, image: Float[Array, "h w c"], share: float) -> Flo
 def in_turn(ours: Callable[..., Array], own: Callable[..., Array], key: Array, image: Array) -> Array:
     """The config's changes, and then the user's."""
     first_key, second_key = jax.random.split(key)
-    return own(second_key, ours(first_key, image))
+    changed = own(second_key, ours(first_key, image))
+    if jnp.shape(changed) != image.shape:
+        raise InputError(f"train.augment must keep an image's shape, {image.shape}, and gives {jnp.shape(changed)}")
+    return changed
 
 
 def random_view(key: Array, views: Float[Array, "views h w c"]) -> Float[Array, "h w c"]:

@@ -117,7 +117,7 @@ def _train_epochs(
             log_all_but(1 if trainer.whole_epochs else 0)
             if epoch == epochs[-1] or time.monotonic() - saved_at >= checkpoint_seconds:
                 log_all_but(0)
-                save(epoch, trainer.unstack(state))
+                save(epoch, states := trainer.unstack(state))
                 saved, saved_at = epoch, time.monotonic()
     except (Stopped, Exception):
         with suppress(RuntimeError):  # a call that failed on the device leaves no state to read
@@ -126,4 +126,4 @@ def _train_epochs(
             if newest > saved:
                 save(newest, trainer.unstack(state))
         raise
-    return trainer.unstack(state)
+    return list(states)

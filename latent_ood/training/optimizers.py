@@ -5,6 +5,8 @@ from typing import Any
 
 import optax
 
+from latent_ood.errors import InputError
+
 _OPTIMIZERS = {
     "adam": lambda rate: optax.adam(rate, eps=1e-7),  # Keras' epsilon
     "sgd": lambda rate: optax.sgd(rate, momentum=0.9, nesterov=True),
@@ -20,7 +22,7 @@ def build_optimizer(
     weight_decay: float = 0.0,
 ) -> optax.GradientTransformation:
     """`optimizer` is a name, a function of the learning rate, or ready made. The decay is added to the gradient."""
-    if not isinstance(optimizer, optax.GradientTransformation):
+    if isinstance(optimizer, str) or callable(optimizer):
         make = _OPTIMIZERS[optimizer] if isinstance(optimizer, str) else optimizer
         optimizer = make(_rate(schedule, learning_rate, warmup, steps))
     return optax.chain(optax.add_decayed_weights(weight_decay), optimizer) if weight_decay else optimizer
@@ -31,5 +33,9 @@ def _rate(schedule: Any, peak: float, warmup: float, steps: int) -> optax.Scalar
         return peak
     if schedule == "cosine":
         return optax.warmup_cosine_decay_schedule(peak / 20 if warmup else peak, peak, int(warmup * steps), steps)
-    required = [each for each in inspect.signature(schedule).parameters.values() if each.default is each.empty]
-    return schedule(peak, steps) if len(required) == 2 else schedule
+    parameters = inspect.signature(schedule).parameters
+    if {"learning_rate", "steps"} <= parameters.keys():
+        return schedule(learning_rate=peak, steps=steps)
+    if sum(each.default is each.empty for each in parameters.values()) != 1:
+        raise InputError("train.schedule must be a schedule, or make one from arguments named learning_rate and steps")
+    return schedule

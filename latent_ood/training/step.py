@@ -102,15 +102,15 @@ def batch_loss(
     recipe: Recipe, params: Any, variables: Variables, batch: Examples, progress: Array, key: Array | None = None
 ) -> tuple[Array, tuple[Array, Variables]]:
     """The loss, with the logits and the network's other collections."""
+    rngs = None if key is None else {"params": key, "dropout": jax.random.fold_in(key, 1)}  # Flax derives any other
     outputs, collections = recipe.model.apply(
-        {**variables, "params": params}, batch.inputs, train=True, rngs=key, mutable=nn.DenyList("params")
+        {**variables, "params": params}, batch.inputs, train=True, rngs=rngs, mutable=nn.DenyList("params")
     )
     losses = recipe.loss(outputs, batch.labels, progress)
-    if jnp.shape(losses) not in ((), batch.labels.shape):
-        raise InputError(
-            f"the loss must be one number, or one for each of {len(batch.labels)} images, not {losses.shape}"
-        )
-    kernels = [leaf for leaf in traverse_util.flatten_dict(params).values() if leaf.ndim == 4]
+    if getattr(losses, "shape", None) not in ((), batch.labels.shape):
+        found = jax.tree.map(jnp.shape, losses)
+        raise InputError(f"the loss must be one number, or one for each of {len(batch.labels)} images, not {found}")
+    kernels = [leaf for leaf in jax.tree.leaves(params) if leaf.ndim == 4]
     penalty = recipe.l2 * sum(jnp.square(kernel).sum() for kernel in kernels)
     weighted = batch.weights * losses if jnp.ndim(losses) else losses
     return weighted.mean() + penalty, (

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from latent_ood.calibration.thresholds import calibration_size
 from latent_ood.data.photos import class_key
 from latent_ood.errors import InputError, named_as
 from latent_ood.experiment.study import ImageSet, StudyData
@@ -21,6 +20,7 @@ GROUPS = ("near", "far")
 
 _OWN_SETS = ("train", "validation", "test", "outliers")
 _VALIDATION_SHARE = 0.1  # of the test set, as in OpenOOD
+_FEWEST_VALIDATION = 100  # which an alpha of 1% needs
 
 
 def load_data(config: ConfigDict) -> StudyData:
@@ -33,6 +33,8 @@ def load_data(config: ConfigDict) -> StudyData:
         raise InputError(f"none of the OOD sets in data.near and data.far is there, and data.root is {data.root}")
     if "outliers" in present and config.train.loss == "":
         raise InputError("data.outliers needs a train.loss of your own, which gets them with the label -1")
+    if "outliers" not in present and not _is_unset(data.outliers):
+        raise InputError(f"none of the places in data.outliers is there, and data.root is {data.root}")
     classes = _classes(present["train"])
     prepare = PhotoPreprocessing(data.size, levels=levels_of(present["train"]), center_crop=data.center_crop)
     sets = {
@@ -45,11 +47,13 @@ def load_data(config: ConfigDict) -> StudyData:
         sets["test"], sets["train"] = _split_off("test", sets["train"], data.test_share * len(sets["train"]), rng)
         notes.append(f"The test set is {data.test_share:.0%} of the training images, kept back.")
     if "validation" not in sets:
-        count = max(_VALIDATION_SHARE * len(sets["test"]), calibration_size(config.analysis.alpha))
+        count = max(_VALIDATION_SHARE * len(sets["test"]), _FEWEST_VALIDATION)
         sets["validation"], sets["test"] = _split_off("validation", sets["test"], count, rng)
         notes.append(f"{len(sets['validation']):,} test images are kept apart as the validation set.")
     _leave_out_seen_images(sets, foreign, notes)
 
+    if "outliers" in sets:
+        notes.append(f"The loss also trains on {len(sets['outliers']):,} outliers.")
     summary = {group: {name: name in sets for name in names} for group, names in groups.items() if names}
     return StudyData(
         classes=classes,
@@ -107,7 +111,9 @@ def _classes(train: Batch) -> tuple[str, ...]:
 def _read(name: str, batch: Batch, prepare: PhotoPreprocessing, classes: tuple[str, ...]) -> ImageSet:
     """In an order that depends on the images alone, so that every form of a dataset gives the same results."""
     numbers = {class_key(each): number for number, each in enumerate(classes)}
-    if classes and (strange := [x for x in set(batch.labels or ["none"]) if class_key(x) not in numbers]):
+    if classes and batch.labels is None:
+        raise InputError(f"data.{name} needs labels")
+    if classes and (strange := [x for x in set(batch.labels or ()) if class_key(x) not in numbers]):
         raise InputError(f"data.{name} has the class {min(strange)}, and training has {', '.join(classes)}")
     with named_as(f"data.{name}"):
         pixels, _, ids = read_images(batch, prepare)
@@ -131,6 +137,6 @@ def _leave_out_seen_images(sets: dict[str, ImageSet], foreign: list[str], notes:
             if repeated.all():
                 raise InputError(f"the set {name} has no image that is not also in {other}")
             if repeated.any():
-                notes.append(f"{repeated.sum():,} images of {name} are also in {other}, and are left out of {name}.")
+                notes.append(f"{name} leaves out {repeated.sum():,} of its images for being in {other} too.")
                 sets[name] = sets[name][~repeated]
         seen += [name] * (name not in foreign)

@@ -14,7 +14,7 @@ from latent_ood.report.benchmark import headline as headline
 from latent_ood.report.benchmark import write_report as write_report
 from latent_ood.studies.benchmark.sets import load_data as load_data
 
-DATA_KEYS = ("data.", "analysis.alpha", "train.loss")
+DATA_KEYS = ("data.", "train.loss")
 
 
 def methods(config: ConfigDict, data: StudyData) -> list[Method]:

@@ -1,8 +1,8 @@
 """The shift study's detectors and rows."""
 
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 
-import jax
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -96,7 +96,8 @@ def conclude(config: ConfigDict, data: ShiftData, outcomes: list[Outcome], rows:
         "calibration": {rule: each.name for rule, each in data.calibrations.items()},
         "source": data.source.name,
     }
-    curves = jax.tree.map(lambda *seeds: np.mean(seeds, 0), *(_risk_curves(config, data, each) for each in outcomes))
+    by_seed = [_risk_curves(config, data, each) for each in outcomes]
+    curves = {name: np.mean([own[name] for own in by_seed if name in own], 0) for name in ChainMap(*by_seed)}
     paper_rows = [row for row in rows if row.method in (None, "knn")]
     return Findings(
         correlation_rows(paper_rows, "outlier_rate", "mean_class_accuracy", sign=-1),
