@@ -69,7 +69,10 @@ def named_code(text: str) -> Any:
     """What `FILE.py:NAME` stands for."""
     file, _, name = text.rpartition(":")
     with blamed(text):
-        return run_file(Path(file).expanduser().resolve())[name]
+        names = run_file(Path(file).expanduser().resolve())
+    if name not in names:
+        raise InputError(f"{file} does not define {name}")
+    return names[name]
 
 
 def name_of(code: Any) -> str:

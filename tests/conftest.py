@@ -19,6 +19,14 @@ no_warnings = pytest.mark.filterwarnings(
 )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that runs a command or a script is slow."""
+    for item in items:
+        if "environment" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 def lowered_for_cuda(function, *arguments):
     """The program's text, once it is seen to call nothing on the host and to keep every product in full float32."""
     text = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()

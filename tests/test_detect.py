@@ -99,6 +99,7 @@ def workdir(photos, command):
     return photos / "run"
 
 
+@pytest.mark.slow
 def test_the_folder_config_tests_on_named_folders_with_every_detector(workdir):
     results = pd.read_csv(workdir / "results.csv").set_index(["dataset", "metric"]).sort_index()
     assert results.loc["'@mixed", "accuracy"].value.min() > 0.9

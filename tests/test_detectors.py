@@ -42,6 +42,7 @@ def test_matches_its_float64_definition(text, count, placed):
 
 
 @pytest.mark.parametrize("text", ["mahalanobis", "mahalanobis:normalize:relative", "vim", "layered_knn"])
+@pytest.mark.slow
 def test_matches_it_too_with_far_more_columns_than_rows(text, placed):
     def widened(count, seed, dtype=np.float32):
         record = draw(count, seed, dtype=dtype)
@@ -66,6 +67,7 @@ def test_vim_finds_the_small_axes_of_a_falling_spectrum(placed):
 
 
 @pytest.mark.parametrize("method", ["mahalanobis", "vim", "subspace", "knn"])
+@pytest.mark.slow
 def test_memory_grows_with_the_width_and_not_its_square(method):
     rows = np.random.default_rng(0).standard_normal((220, 30_000), np.float32)
     tracemalloc.start()
@@ -83,6 +85,7 @@ def test_too_many_rows_and_columns_at_once_are_refused(monkeypatch):
 
 @pytest.mark.parametrize("text", ["mahalanobis", "mahalanobis:relative", "mahalanobis:shrinkage=0.3"])
 @pytest.mark.parametrize("count", [17, 400])
+@pytest.mark.slow
 def test_a_columns_unit_and_origin_change_no_mahalanobis_score(text, count, placed):
     def scores(units, origin):
         reference, held_out, new = (placed(x.features[:, 1:12] * units + origin) for x in records)
@@ -159,6 +162,7 @@ def test_saves_and_loads_without_pickle(text, tmp_path):
 
 @pytest.mark.parametrize("text", ["mahalanobis", "mahalanobis:relative", "knn", "subspace"])
 @pytest.mark.parametrize("factor", [1e-6, 1e6])
+@pytest.mark.slow
 def test_the_features_scale_does_not_matter_even_with_few_rows(text, factor, placed):
     def scores(factor):
         reference, held_out, new = (draw(count, seed) for seed, count in enumerate((17, 99, 99)))

@@ -65,6 +65,7 @@ xla_bridge._init_backend = starting
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+@pytest.mark.slow
 def test_a_forked_child_scores_on_the_host_and_refuses_at_once_what_would_hang(printed):
     program = """
 import jax, signal

@@ -35,6 +35,7 @@ def test_the_api_examples_run(tmp_path, monkeypatch):
     assert estimate.low < truth < estimate.high < estimate.low + 0.3 and estimate.value == pytest.approx(truth, abs=0.1)
 
 
+@pytest.mark.slow
 def test_the_jax_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.unpack_archive(ROOT / "tests/stored/workdir_2_shift.zip", "runs/demo")

@@ -26,6 +26,8 @@ from latent_ood.training.scalars import ScalarLog
 from latent_ood.training.seeds import SeedTrainer
 from latent_ood.training.step import Examples, Recipe, balanced_weights, initial_state
 
+pytestmark = pytest.mark.slow  # nearly every test compiles
+
 LABELS = np.repeat(np.arange(3, dtype=np.int32), [8, 6, 2])
 IMAGES = (np.random.default_rng(0).normal(0, 0.2, (16, 8, 8, 1)) + 0.5 * (LABELS - 1)[:, None, None, None]).astype("f")
 EXAMPLES = Examples(IMAGES, LABELS, balanced_weights(LABELS), outliers=-IMAGES[:5])

@@ -347,6 +347,7 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
         np.testing.assert_equal(read_head(f"{path}:fc")[0], FEATURES)
 
 
+@pytest.mark.slow
 def test_the_time_to_read_a_csv_grows_as_its_width(tmp_path):
     def seconds(width):
         np.savetxt(tmp_path / "x.csv", np.full((2, width), 0.5), "%g", ",")

@@ -46,6 +46,7 @@ def test_any_head_fits_either_backbone(backbone, head):
     np.testing.assert_allclose(logits, expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_cosine_directions_are_orthonormal_and_never_move():
     recipe = Recipe(ResNet20(3, 4, 1, head="cosine"), lambda key, image: image, 1, 3, ADAM, l2=0.1)
     start, trainer = initial_state(recipe, 0, EXAMPLES), SeedTrainer(recipe, EXAMPLES, 1)

@@ -55,6 +55,7 @@ SHAPES = {
 @pytest.mark.parametrize(
     ("path", "dtype"), [("host", "f"), ("host", "d"), ("devices", "f"), ("devices", "d"), ("jit", "f")]
 )
+@pytest.mark.slow
 def test_matches_float64_differences(shape, path, dtype):
     points = SHAPES[shape](np.random.default_rng(0)).astype(dtype)
     options = {"host": {}, "devices": {"devices": jax.devices(), "block_size": 192}, "jit": {"search": traced}}[path]
@@ -122,6 +123,7 @@ def test_block_size_does_not_change_the_answer(search, block_size):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("search", [lo.kth_neighbor_distance, traced], ids=["host", "jit"])
+@pytest.mark.slow
 def test_random_sizes(search, seed):
     rng = np.random.default_rng(seed)
     count, width = rng.integers(2, 3000), rng.integers(1, 20)
@@ -164,6 +166,7 @@ def test_the_program_for_a_gpu_keeps_float32_stays_there_and_sorts_no_whole_row(
     assert sorted_widths and max(sorted_widths) < min(count, 16_384) / (2.5 if k > 50 else 6)
 
 
+@pytest.mark.slow
 def test_memory_follows_the_block_size_and_not_the_reference():
     def temporary_bytes(count, block_size, stack=()):
         search = partial(lo.kth_neighbor_distance, k=10, block_size=block_size)

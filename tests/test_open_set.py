@@ -131,6 +131,7 @@ def test_a_zip_and_prepared_tfds_give_the_folders_images(scenes, tmp_path, monke
         ({"methods": "kmeans"}, "unknown method"),
     ],
 )
+@pytest.mark.slow
 def test_bad_settings(scenes, tmp_path, overrides, message):
     small = {"data.root": str(scenes), "data.size": "32", "model.backbone": "resnet20", "model.weights": "none"}
     with pytest.raises(ValueError, match=message):
@@ -138,6 +139,7 @@ def test_bad_settings(scenes, tmp_path, overrides, message):
 
 
 @pytest.mark.parametrize(("backbone", "stage"), [("resnet20", "stage2"), ("resnet50", "stage3")])
+@pytest.mark.slow
 def test_from_scratch_best_takes_the_stage_before_the_last(scenes, tmp_path, backbone, stage):
     own = {"data.root": str(scenes), "data.size": "32", "model.backbone": backbone, "model.weights": "none"}
     config = finalize(load_config("ucm:1"), SETTING | own)

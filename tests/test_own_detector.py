@@ -373,6 +373,6 @@ def test_from_the_command_line(command, refusal, tmp_path):
     np.testing.assert_allclose(pd.read_csv(tmp_path / "scores.csv").score, distances(NEW, 2), rtol=1e-5)
 
     score.append(f"--out={tmp_path}/other.csv")
-    assert "--method=FILE.py:NAME" in refusal(*score) and "does not load" in refusal(*score, f"{method}x")
+    assert "--method=FILE.py:NAME" in refusal(*score) and "does not define Minex" in refusal(*score, f"{method}x")
     (tmp_path / "mine.py").write_text(SOURCE.replace("self.k - 1", "self.k"))
     assert "other scores" in refusal(*score, method) and not (tmp_path / "other.csv").exists()

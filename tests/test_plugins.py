@@ -151,6 +151,7 @@ def test_a_step_is_what_plain_flax_and_optax_give():
     ],
     ids=["no state", "a key", "no tuple", "takes the loss"],
 )
+@pytest.mark.slow
 def test_any_collections_and_optimizer_resume_exactly(optimizer, tmp_path):
     config = config_with(model__module=KITCHEN, train__optimizer=optimizer, train__epochs=2, train__batch_size=4)
     train = partial(train_seeds, build_recipe(config, 3, "", None), BATCH, [0, 1], lambda x: tmp_path / str(x))
@@ -201,6 +202,7 @@ def test_a_model_loads_only_with_its_module_and_keeps_its_arguments(kitchen, tmp
         lo.load_model(tmp_path, module=Edited)
 
 
+@pytest.mark.slow
 def test_on_the_devices_features_never_pass_through_the_host_and_give_the_same(kitchen, tmp_path, monkeypatch):
     config, folder = kitchen
     monkeypatch.setenv("LATENT_OOD_SCORING", "device")
@@ -222,6 +224,7 @@ def test_detectors_that_do_not_suit_a_module_are_named(tmp_path):
     assert "vim is left out" in (tmp_path / "report.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_a_detector_that_fails_after_training_costs_only_its_own_figures_and_arguments_come_back(tmp_path):
     module = Necked(((9, 1),), nn.tanh, None)
     results = run(config_with(model__module=module, num_seeds=1), folder := tmp_path / "run")
@@ -241,6 +244,7 @@ def test_large_constants_are_part_of_the_code():
     assert len({program_digest(lambda x, k=k: x + np.arange(1000.0) * k, 1.0) for k in (1, 1, 2)}) == 2
 
 
+@pytest.mark.slow
 def test_own_module_and_detector_in_the_open_set_study(tmp_path):
     colors = {"beach": (200, 40, 40), "golfcourse": (40, 40, 200), "river": (40, 200, 40)}
     detector = plugins.named_code(f"{ROOT}/examples/own_detector.py:NearestMean")

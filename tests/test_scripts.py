@@ -210,6 +210,7 @@ def test_steps_go_on_after_an_error_and_a_crash_and_leave_no_process(importable,
         assert select.select([reader], [], [], 60)[0] and reader.read(1) == b""  # no process holds the pipe now
 
 
+@pytest.mark.slow
 def test_a_step_that_hangs_leaves_time_for_the_next(importable):
     from support.harness import Check
 

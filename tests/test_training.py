@@ -39,6 +39,7 @@ def four_seeds(tmp_path_factory):
     return folder, trained(folder, range(4), checkpoint_seconds=0)
 
 
+@pytest.mark.slow
 def test_a_seed_ignores_its_companions_and_its_device(four_seeds, tmp_path):
     _, together = four_seeds
     regrouped = trained(tmp_path, [3, 1])
@@ -47,12 +48,14 @@ def test_a_seed_ignores_its_companions_and_its_device(four_seeds, tmp_path):
     assert np.abs(flat(together[0]) - flat(together[1])).max() > 0.1
 
 
+@pytest.mark.slow
 def test_seeds_sharing_a_device_agree_within_rounding(four_seeds, tmp_path):
     shared = trained(tmp_path, range(5), seeds_per_device=2)
     for seed, alone in four_seeds[1].items():
         np.testing.assert_allclose(flat(shared[seed]), flat(alone), atol=2e-4)
 
 
+@pytest.mark.slow
 def test_examples_streamed_from_the_host_give_the_same_weights():
     recipe = replace(RECIPE, loss=forward_dpn)
     examples, results = EXAMPLES._replace(outliers=-IMAGES[:5]), []
@@ -74,6 +77,7 @@ def test_symmetries_are_the_squares_own():
         assert len(drawn) == count and (drawn[:, 0] + drawn[:, 3] == 3).all()
 
 
+@pytest.mark.slow
 def test_resumes_exactly_and_logs_each_epoch_once(four_seeds):
     folder, expected = four_seeds
     (folder / "1" / "2").rename(folder / "1" / "2.orbax-checkpoint-tmp")
@@ -113,6 +117,7 @@ def test_running_statistics_are_debiased():
     np.testing.assert_allclose(state.variables["batch_stats"]["stem"]["variance"], stem.var((0, 1, 2)), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_epoch_shows_each_example_once_in_a_new_order_with_a_short_last_batch():
     seen = []
 
@@ -130,6 +135,7 @@ def test_an_epoch_shows_each_example_once_in_a_new_order_with_a_short_last_batch
     assert set(seen[:7]) != set(seen[16:23])
 
 
+@pytest.mark.slow
 def test_bfloat16_learns_and_keeps_float32_weights(tmp_path):
     optimizer = partial(build_optimizer, learning_rate=1e-2, schedule="cosine")
     recipe = replace(RECIPE, model=ResNet20(3, 4, 1, "bfloat16"), epochs=40, optimizer=optimizer)

@@ -15,6 +15,8 @@ from latents import NAMES, WIDTH, draw
 import latent_ood as lo
 from latent_ood.detectors import METHODS, find_method, parse_method
 
+pytestmark = pytest.mark.slow  # nearly every test compiles
+
 every_detector = pytest.mark.parametrize("text", [*METHODS, "mahalanobis:normalize:relative", "knn:k=3"])
 
 
