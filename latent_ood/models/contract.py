@@ -22,6 +22,7 @@ class Outputs(NamedTuple):
 
 def initial_variables(network: nn.Module, key: Array, batch: jax.ShapeDtypeStruct) -> Variables:
     """Plain arrays, without the collections that the network only sows, which Flax keeps in tuples."""
+    variables: Any
     # Not jitted: one program with every layer's random draw takes many seconds to compile.
     try:
         variables = network.lazy_init(key, batch)
