@@ -183,6 +183,7 @@ def test_absent_sets_are_named_and_no_mean_passes_for_the_leaderboards(finished)
     root, output = finished
     page, summary = html.unescape((root / "run/report.html").read_text("utf-8")), root / "run/analysis.json"
     assert set(json.loads(summary.read_bytes())["methods"]) > set(METHODS) and str(root) not in page
+    assert "data.near.tin is read from tiny-imagenet-200:val." in page
     near = pd.read_csv(root / "run/results.csv").query("method == 'msp' and dataset == 'near' and metric == 'auroc'")
     for text in (page, output):
         assert "Absent, and in no mean: mnist, places365, svhn." in text and "tin has 20 images, not 7,793" in text

@@ -1,6 +1,7 @@
 """The benchmark's report: every detector against each OOD set, as papers print it."""
 
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 from latent_ood.report import estimates, plotting
@@ -31,14 +32,13 @@ def _figures(saved: Saved, metrics: dict[str, str]) -> Headline:
 
 
 def headline(saved: Saved) -> Headline:
-    means = {
-        (method, f"{title}, {heading}"): saved.values(metric, name, method=method)
-        for method in saved.detectors
-        for name, heading in _columns(saved)
-        if name in saved.summary["groups"]
-        for title, metric in _MAIN.items()
-    }
-    return means | {("(the classifier)", "accuracy"): saved.values("accuracy", "test")}
+    means = [(name, heading) for name, heading in _columns(saved) if name in saved.summary["groups"]]
+    figures = {}
+    for method in saved.detectors:
+        for (name, heading), (title, metric) in product(means, _MAIN.items()):
+            figures[method, f"{title}, {heading}"] = saved.values(metric, name, method=method)
+        figures[method, "accuracy"] = saved.values("accuracy", "test")
+    return figures
 
 
 def _main_table(saved: Saved) -> Table:

@@ -25,7 +25,9 @@ _FEWEST_VALIDATION = 100  # which an alpha of 1% needs
 
 def load_data(config: ConfigDict) -> StudyData:
     data, groups, notes = config.data, _groups(config.data), list[str]()
-    opened = {key: _opened(config, key) for key in (*_OWN_SETS, *(f"{x}.{name}" for x in GROUPS for name in groups[x]))}
+    opened = {
+        key: _opened(config, key, notes) for key in (*_OWN_SETS, *(f"{x}.{name}" for x in GROUPS for name in groups[x]))
+    }
     present = {key.rpartition(".")[2]: batch for key, batch in opened.items() if batch is not None}
     if "train" not in present:
         raise InputError(f"no training images: data.train is {data.train!r}, and data.root is {data.root}")
@@ -82,7 +84,7 @@ def _is_unset(source: Any) -> bool:
     return isinstance(source, str) and not source
 
 
-def _opened(config: ConfigDict, key: str) -> Batch | None:
+def _opened(config: ConfigDict, key: str, notes: list[str]) -> Batch | None:
     """A source may be a function that returns one. Of several places, the first that is there counts, or none."""
 
     def placed(text: str) -> str:
@@ -92,6 +94,8 @@ def _opened(config: ConfigDict, key: str) -> Batch | None:
         source = config.data[key]() if callable(config.data[key]) else config.data[key]
         if isinstance(source, tuple) and all(isinstance(each, str) for each in source):
             source = next((each for each in source if is_present(placed(each))), "")
+            if source and not Path(source).is_absolute():  # reports get passed on, so local paths stay out
+                notes.append(f"data.{key} is read from {source}.")
         if _is_unset(source):
             return None
         batch = open_images(placed(str(source)) if isinstance(source, str | Path) else source)
