@@ -19,7 +19,9 @@ _CIFAR10 = (
     "cifar10",
 )
 _CIFAR100 = ("cifar-100-python.tar.gz", "cifar-100-binary.tar.gz", "cifar-100-python", "cifar-100-binary", "cifar100")
-_MNIST = ("t10k-images-idx3-ubyte.gz", "MNIST/raw/t10k-images-idx3-ubyte", "mnist", "tfds:mnist:test")
+_MNIST = ("t10k-images-idx3-ubyte.gz", "MNIST/raw/t10k-images-idx3-ubyte")
+_SVHN = ("test_32x32.mat", "svhn/test_32x32.mat", "svhn:test")
+_PLACES = ("val_256.tar", "val_256", "places365/val_256")
 
 
 def _part(places: tuple[str, ...], part: str) -> tuple[str, ...]:
@@ -38,10 +40,10 @@ def get_config() -> ConfigDict:
         "tin": (f"{_LISTS}/test_tin.txt", *_part(("tiny-imagenet-200.zip", "tiny-imagenet-200", "tin"), "val")),
     }
     config.data.far = {
-        "mnist": (f"{_LISTS}/test_mnist.txt", *_MNIST),
-        "svhn": (f"{_LISTS}/test_svhn.txt", "test_32x32.mat", "svhn:test", "tfds:svhn_cropped:test"),
+        "mnist": (f"{_LISTS}/test_mnist.txt", *_MNIST, *(f"mnist/{x}" for x in _MNIST), "mnist", "tfds:mnist:test"),
+        "svhn": (f"{_LISTS}/test_svhn.txt", *_SVHN, "tfds:svhn_cropped:test"),
         "texture": (f"{_LISTS}/test_texture.txt", "dtd-r1.0.1.tar.gz:images", "dtd:images", "texture", "tfds:dtd"),
-        "places365": (f"{_LISTS}/test_places365.txt", "val_256.tar", "places365", "tfds:places365_small:validation"),
+        "places365": (f"{_LISTS}/test_places365.txt", *_PLACES, "tfds:places365_small:validation"),
     }
     config.model.backbone = "resnet18"
     config.train.epochs = 100

@@ -57,7 +57,7 @@ def blamed(what: str) -> Iterator[None]:
         own = [
             x for x in frames if not x.filename.startswith((str(Path(__file__).parent), sys.prefix, sys.base_prefix))
         ]
-        place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+        place = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
         raise InputError(f"{what} fails{place}: {type(error).__name__}: {error}") from error
 
 
@@ -91,7 +91,7 @@ def described(value: Any) -> Any:
     """A plain value as it is, and anything else as it is stored."""
     if is_plain(value):
         return value
-    holds_arrays = type(value) is tuple or hasattr(value, "shape")
+    holds_arrays = type(value) in (tuple, list) or hasattr(value, "shape")
     return {_MARK: "arrays"} if holds_arrays else {_MARK: name_of(value), **arguments_of(value)}
 
 

@@ -47,7 +47,7 @@ def load_config(name: str) -> ConfigDict:
 
 
 def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> Flat:
-    """Paths become text, and lists become tuples, as JSON's once were."""
+    """Paths become text, and plain lists become tuples, as JSON's once were."""
     flat: Flat = {}
     for name, value in config.items():
         if isinstance(value, Mapping | ConfigDict):
@@ -55,7 +55,7 @@ def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> Flat:
         elif isinstance(value, os.PathLike):
             flat[prefix + name] = os.fspath(value)
         else:
-            flat[prefix + name] = tuple(value) if isinstance(value, list) else value
+            flat[prefix + name] = tuple(value) if isinstance(value, list) and plugins.is_plain(value) else value
     return flat
 
 
@@ -65,8 +65,7 @@ def with_values(config: Mapping[str, Any] | ConfigDict, values: Mapping[str, Any
     A name below a key that holds the user's code is one of that code's arguments.
     """
     flat, schema = flatten(config), _schema(config)
-    for name in flat:
-        _key(schema, name)
+    flat |= {name: tuple(x) for name, x in flat.items() if _key(schema, name).many and isinstance(x, list)}
     flat |= {name: key.default for name, key in schema.items() if name not in flat and key.default is not None}
     for name, value in sorted(values.items()):  # code before its arguments
         owner, _, argument = name.rpartition(".")

@@ -84,6 +84,30 @@ def test_every_form_of_cifar_gives_the_same_sets(tmp_path):
     assert sorted(cats.sum((1, 2, 3))) == sorted(TRAIN[0][::2].sum((1, 2, 3)))
 
 
+def test_a_folder_with_only_a_sets_name_is_passed_over_and_a_blanked_set_is_absent(tmp_path):
+    write_folders(with_ood_sets(tmp_path))
+    for name in ("svhn", "mnist"):
+        (tmp_path / name).mkdir()
+    data = load_data(finalize(load_config("cifar10_cpu"), {"data.root": str(tmp_path), "data.near.tin": ""}))
+    assert data.summary["groups"] == {
+        "near": {"cifar100": True, "tin": False},
+        "far": {"mnist": False, "places365": False, "svhn": False, "texture": True},
+    }
+
+
+def test_lists_are_matched_by_their_numbers(tmp_path):
+    (tmp_path / "flat").mkdir()
+    for index, image in enumerate(TEST[0]):
+        Image.fromarray(image).save(tmp_path / f"flat/{index}.png")
+    swapped = (f"{line[:-2]}{1 - int(line[-2])}\n" for line in write_folders(tmp_path)["train"])  # a cat is 1
+    (tmp_path / "train.txt").write_text("".join(swapped))
+    (tmp_path / "test.txt").write_text("".join(f"flat/{index}.png {1 - index % 2}\n" for index in range(80)))
+    data = own_data(train=str(tmp_path / "train.txt"), test=str(tmp_path / "test.txt"), **{"far.noise": list(NOISE)})
+    test = data.sets["test"]
+    assert [data.classes[x] for x in test.labels] == [CLASSES[int(x[:-4].split("/")[-1]) % 2] for x in test.ids]
+    assert len(data.sets["noise"]) == 30
+
+
 def own_data(**sources):
     given = {"train": TRAIN, "test": TEST, "far.noise": NOISE} | sources
     return load_data(finalize(load_config("benchmark"), {f"data.{key}": x for key, x in given.items()}))
@@ -114,6 +138,8 @@ def test_numbers_as_labels_keep_their_order():
         ({"far.noise": ("nowhere", "neither")}, "none of the OOD sets"),
         ({"near.noise": NOISE}, "cannot be called 'noise'"),
         ({"near.=1+1": NOISE}, "cannot be called"),
+        ({"test": (TEST[0], -TEST[1])}, "data.test has the class -1"),
+        ({"train": (TRAIN[0], np.arange(100) % 3 - 1)}, "give those images as data.outliers"),
         ({"test": TEST[0]}, "data.test needs labels"),
         ({"outliers": ("nowhere",)}, "none of the places in data.outliers"),
         ({"outliers": NOISE}, "needs a train.loss"),

@@ -297,10 +297,10 @@ def test_an_image_list_finds_its_images_and_keeps_its_order(tmp_path, place):
         read_images(source, PREPARE)
     write_files(tmp_path / place, ids)
     assert assert_reads(source, PIXELS[::-1], NAMES[::-1]).ids.tolist() == ids[::-1]
-    for row in (2, 9):
+    for row in (2, 5):
         (tmp_path / place / ids[row]).unlink()
     assert is_present(source)
-    with pytest.raises(InputError, match=r"dog/9\.png"):
+    with pytest.raises(InputError, match=r"/5\.png"):
         read_images(source, PREPARE)
 
 

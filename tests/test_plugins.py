@@ -89,6 +89,28 @@ class Necked(nn.Module):
         return x, nn.Dense(3)(nn.BatchNorm(not self.train, momentum=0.5)(x))
 
 
+class Unusual(nn.Module):
+    """Flax's idiom for a mode in two places, bfloat16 weights, a tuple as state, and a layer for training alone."""
+
+    deterministic: bool | None = None
+
+    @nn.compact
+    def __call__(self, x, deterministic=None):
+        testing = nn.merge_param("deterministic", self.deterministic, deterministic)
+        pair = self.variable("memory", "pair", lambda: (jnp.zeros(()), jnp.ones(())))
+        x = nn.relu(nn.Dense(8, param_dtype=jnp.bfloat16)(x.reshape(len(x), -1))) * pair.value[1]
+        logits = nn.Dense(3, param_dtype=jnp.bfloat16)(x)
+        return x.at[:, 0].set(0), logits, {} if testing else {"projected": nn.Dense(2)(x)}
+
+
+class Inverting:
+    def fit(self, features):
+        self.precision = np.linalg.inv(np.cov(features.T))
+
+    def score(self, features):
+        return (features @ self.precision * features).sum(1)
+
+
 KITCHEN = partial(Kitchen, widths=[12])
 
 
@@ -238,6 +260,20 @@ def test_a_detector_that_fails_after_training_costs_only_its_own_figures_and_arg
     np.testing.assert_array_equal(
         lo.load_model(tmp_path / "detector", module=module).embed(IMAGES).logits, record.logits
     )
+
+
+@pytest.mark.slow
+def test_an_unusual_module_and_a_detector_that_raises_on_its_dead_unit(tmp_path):
+    config = config_with(model__module=Unusual, analysis__detectors=("msp", Inverting()), num_seeds=1)
+    results = run(config, folder := tmp_path / "run")
+    assert set(results.method.dropna()) == {"msp"}
+    assert re.search("left out of Inverting: it fails at .*LinAlgError", (folder / "report.html").read_text("utf-8"))
+    model = lo.load_model(folder, module=Unusual)
+    assert model.variables["params"]["Dense_2"]["kernel"].shape == (8, 2)
+    record = model.embed(IMAGES)
+    lo.fit_detector("msp", record[:4], calibration=record[4:], alpha=0.5).save(tmp_path / "detector")
+    found = lo.load_model(tmp_path / "detector", module=Unusual).embed(IMAGES)
+    np.testing.assert_allclose(found.logits, record.logits, atol=1e-5)
 
 
 def test_large_constants_are_part_of_the_code():

@@ -122,7 +122,7 @@ def _watchdog(notes: Notes, coordinator: str) -> Callable[[], None]:
     def beat() -> None:
         with suppress(OSError):  # a process that cannot write must still notice a lost one
             notes.post()
-        for rank, note in enumerate(notes.read()):
+        for rank, note in enumerate(notes.read(by_anyone=True)):  # a second job's notes hide ours, and show no loss
             missed[rank] += 1
             if note and note != last_heard.get(rank):
                 last_heard[rank], missed[rank] = note, 0

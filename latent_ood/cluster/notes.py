@@ -39,10 +39,10 @@ class Notes:
                 file.write(json.dumps(self.own).ljust(_BYTES))
                 file.truncate()
 
-    def read(self) -> list[Note]:
-        """By rank. One that is missing, half written or a stranger's is empty."""
-        notes = map(_read, self._paths)
-        return [note if not self._authors or note.get("author") in self._authors else {} for note in notes]
+    def read(self, by_anyone: bool = False) -> list[Note]:
+        """By rank. One that is missing or half written is empty, and so is a stranger's unless `by_anyone`."""
+        notes, by_anyone = map(_read, self._paths), by_anyone or not self._authors
+        return [note if by_anyone or note.get("author") in self._authors else {} for note in notes]
 
     def roll_call(self, patience: float) -> list[Note]:
         """Waits for every note. From then on only their authors are heard, even if another job takes the same name."""

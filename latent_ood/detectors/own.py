@@ -31,6 +31,8 @@ _BLOCK_ROWS = 1024  # scored at a time, as the user's code may compare each row 
 
 def check(code: Any, options: dict[str, Any]) -> None:
     """A class must take the options, and otherwise `fit` must."""
+    if isinstance(code, partial):
+        raise InputError(f"give {name_of(code)} and its options, or an instance of it, and not a partial")
     if missing := [name for name in ("fit", "score") if not callable(getattr(code, name, None))]:
         raise InputError(f"a method is a name, or has fit and score; {name_of(code)} has no {' and no '.join(missing)}")
     try:

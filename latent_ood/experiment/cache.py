@@ -18,7 +18,7 @@ _KEY = "$key"  # no layer's name
 def digest(*arrays: np.ndarray) -> str:
     hasher = hashlib.sha256()
     for array in arrays:
-        hasher.update(np.ascontiguousarray(array).data)
+        hasher.update(np.ascontiguousarray(array).view(np.uint8).data)
     return hasher.hexdigest()
 
 

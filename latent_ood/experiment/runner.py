@@ -27,7 +27,8 @@ from latent_ood.files import write_arrays, write_json
 from latent_ood.io.images import described
 from latent_ood.io.weights import load_pretrained
 from latent_ood.kernels.arrays import namespace
-from latent_ood.models.contract import Variables, infer, initial_variables
+from latent_ood.models.contract import Variables, infer
+from latent_ood.models.initial import initial_variables
 from latent_ood.models.pretrained import Pretrained
 from latent_ood.settings import as_stored
 from latent_ood.trained.loading import build_network, trained_variables, verified

@@ -43,8 +43,9 @@ def score(
     ends = np.cumsum([len(part) for part in parts.values()])
     for method in methods:
         try:
-            detector = _fitted(method, data, found, head)
-            scores = np.split(np.asarray(detector.score(queries), float), ends[:-1])
+            with plugins.blamed("it"):
+                detector = _fitted(method, data, found, head)
+                scores = np.split(np.asarray(detector.score(queries), float), ends[:-1])
             yield Scored(method, detector.threshold, dict(zip(parts, scores, strict=True)))
         except InputError as error:  # as when a network has collapsed, and gives all images the same features
             yield method, error
@@ -69,7 +70,7 @@ def suitable(
         if isinstance(method.detector, plugins.Absent):
             method.detector()
         try:
-            with warnings.catch_warnings(action="ignore"):  # they would be about the random rows
+            with plugins.blamed("it"), warnings.catch_warnings(action="ignore"):  # they would be about random rows
                 _fitted(method, data, found, head)
             kept.append(method)
         except InputError as error:

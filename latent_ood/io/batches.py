@@ -28,6 +28,7 @@ class Batch(NamedTuple):
     value_range: tuple[float, float] | None = None  # of the arrays whose type has no white
     ids: list[str] | None = None
     labels: list[str] | None = None
+    numbers: list[int] | None = None  # an image list's own labels
 
 
 class Piece(NamedTuple):
@@ -43,7 +44,7 @@ def as_batch(images: Any, value_range: Any = None) -> Batch:
     if isinstance(images, str | os.PathLike):
         images = list_images(images)
     if isinstance(images, Listing):
-        return Batch(images.files, _range_of([], value_range), images.ids, images.labels)
+        return Batch(images.files, _range_of([], value_range), images.ids, images.labels, images.numbers)
     if is_image_object(images):
         images = [images]
     if not isinstance(images, Iterable) or isinstance(images, Mapping):

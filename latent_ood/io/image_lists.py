@@ -2,7 +2,7 @@
 
 import os
 import re
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from latent_ood.errors import InputError
 from latent_ood.io.archives import reading
@@ -15,8 +15,8 @@ def is_image_list(path: Path) -> bool:
     return path.suffix.lower() == ".txt" and path.is_file()
 
 
-def read_image_list(path: Path) -> tuple[list[str], list[str] | None]:
-    """The images' paths, and their class names if all have one."""
+def read_image_list(path: Path) -> tuple[list[str], list[str] | None, list[int]]:
+    """The images' paths, their class names if all have one, and their numbers."""
     images, numbers = [], []
     with reading(path):
         for count, line in enumerate(path.read_text("utf-8-sig").split("\n"), 1):
@@ -28,19 +28,14 @@ def read_image_list(path: Path) -> tuple[list[str], list[str] | None]:
     if not images:
         raise InputError(f"{path} holds no images")
     if -1 in numbers:
-        return images, None
+        return images, None, numbers
     folders = [image.rpartition("/")[0].rpartition("/")[2] for image in images]
     pairs = set(zip(folders, numbers, strict=True))
     are_classes = all(folders) and len(pairs) == len(set(folders)) == len(set(numbers))
-    return images, folders if are_classes else list(map(str, numbers))
+    return images, folders if are_classes else list(map(str, numbers)), numbers
 
 
 def image_root(path: Path, first_image: str) -> Path | None:
-    """The nearest folder above a list that has its first image, or else that image's top folder."""
-    top = PurePosixPath(first_image).parent.parts[:1]
-    # The lists' own folders are named as the images' top folders are.
-    parents = [
-        parent for parent in Path(os.path.normpath(path.absolute())).parents if parent.name != "benchmark_imglist"
-    ]
-    roots = [parent / name for parent in parents for name in _IMAGE_FOLDERS if parent.joinpath(name, *top).is_dir()]
-    return max(roots, key=lambda root: (root / first_image).exists(), default=None)
+    """The nearest folder above a list that has its first image."""
+    roots = (parent / name for parent in Path(os.path.normpath(path.absolute())).parents for name in _IMAGE_FOLDERS)
+    return next((root for root in roots if (root / first_image).exists()), None)

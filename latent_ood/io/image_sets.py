@@ -75,12 +75,17 @@ def levels_of(source: Any) -> tuple[float, float] | None:
 
 
 def is_present(source: str) -> bool:
-    """Whether the path or the prepared TFDS set exists, and for an image list, its images' top folder too."""
+    """Whether the file or prepared TFDS set exists, a list's first image does, or a folder holds such a set."""
     if source.startswith("tfds:"):
         return tfds.is_prepared(source.removeprefix("tfds:"))
-    path, _ = path_and_part(source)
+    path, part = path_and_part(source)
     if is_image_list(path):
         return image_root(path, read_image_list(path)[0][0]) is not None
+    if source and path.is_dir() and not array_sets.find_cifar(contents := contents_of(path)):
+        try:
+            list_contents(contents, part)
+        except InputError:  # it only has the name
+            return False
     return bool(source) and path.exists()
 
 

@@ -24,6 +24,7 @@ class Listing(NamedTuple):
     files: Sequence[File]
     labels: list[str] | None  # the class folders, if every image is in one
     skipped: int  # files that are not images, and links that lead to none
+    numbers: list[int] | None = None  # an image list's own labels
 
 
 class Contents(NamedTuple):
@@ -125,10 +126,10 @@ def list_images(source: str | os.PathLike[str]) -> Listing:
         raise InputError(f"{path} is not a folder or an archive, so it has no part {part!r}")
     if not is_image_list(existing_path(source)):
         return Listing([path.name], [path], None, 0)
-    ids, classes = read_image_list(path)
+    ids, classes, numbers = read_image_list(path)
     if (root := image_root(path, ids[0])) is None:
         raise InputError(f"{path} lists {ids[0]}, which is in no images_classic, images_largescale or parent folder")
-    return Listing(ids, _Files(root.joinpath, ids), classes, 0)
+    return Listing(ids, _Files(root.joinpath, ids), classes, 0, numbers)
 
 
 def list_contents(contents: Contents, part: str) -> Listing:

@@ -63,8 +63,8 @@ class OwnNetwork(nn.Module):
         # Flax has no one name for the mode, and takes it as an argument or as a field.
         mode = dict.fromkeys(_WHEN_TRAINING, train) | dict.fromkeys(_WHEN_TESTING, not train)
         given = self.held.module
-        fields = {each.name: mode[each.name] for each in dataclasses.fields(given) if each.name in mode}
         arguments = {name: mode[name] for name in inspect.signature(given.__call__).parameters if name in mode}
+        fields = {x.name: mode[x.name] for x in dataclasses.fields(given) if x.name in mode.keys() - arguments.keys()}
         module = given.clone(parent=self, name="own", _deep_clone=True, **fields)
         nn.share_scope(self, module)
         with blamed("model.module"):

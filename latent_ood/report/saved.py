@@ -42,7 +42,7 @@ class Saved:
         """Settings and versions. Reports get passed on, so local paths stay out."""
         settings = {}
         for key, value in flatten(self.config).items():
-            items = [_shown(item) for item in (value if isinstance(value, tuple) else [value])]
+            items = [_shown(item) for item in (value if isinstance(value, tuple | list) else [value])]
             if not any(Path(item).is_absolute() for item in items):
                 settings[key] = ", ".join(items)
         return settings | self.summary["environment"] | {"training data SHA-256": self.summary["fingerprint"]}

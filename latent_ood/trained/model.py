@@ -53,6 +53,11 @@ def frozen_view(pretrained: Pretrained | None, frozen_blocks: int, images: Array
     return View(images if at_cut is None else at_cut, layers)
 
 
+def _for_numpy(tree: Any) -> Any:
+    """It can neither store nor multiply bfloat16."""
+    return jax.tree.map(lambda x: np.asarray(x, np.float32) if x.dtype == jnp.bfloat16 else x, tree)
+
+
 def _agree(found: Array, expected: Array, share: float) -> bool:
     margin = share * np.abs(np.nan_to_num(expected)).max()
     return found.shape == expected.shape and np.allclose(found, expected, 0, margin, equal_nan=True)
@@ -84,7 +89,7 @@ class TrainedModel:
             return Head(params["head"]["kernel"], params["head"]["bias"])
         if any(map(is_traced, jax.tree.leaves(params))):
             return None
-        (features, logits, _), leaves = self._probed, traverse_util.flatten_dict(jax.device_get(params))
+        (features, logits, _), leaves = self._probed, traverse_util.flatten_dict(_for_numpy(params))
         for path, weights in leaves.items():
             if np.shape(weights) == (features.shape[1], logits.shape[1]):
                 head = Head(weights, leaves.get((*path[:-1], "bias"), np.zeros(logits.shape[1], np.float32)))
@@ -163,7 +168,7 @@ class TrainedModel:
             "published": self.published,
         }
         tree = {"variables": self.variables, "pretrained": self.pretrained.variables if self.pretrained else {}}
-        for path, array in traverse_util.flatten_dict(tree).items():
+        for path, array in traverse_util.flatten_dict(_for_numpy(tree)).items():
             arrays["/".join(quote(name, safe="") for name in path)] = array  # some of Flax's names hold a slash
         return PackedModel(description, arrays)
 

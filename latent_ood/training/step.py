@@ -16,7 +16,8 @@ from flax import traverse_util
 from jax import Array, lax
 
 from latent_ood.errors import InputError
-from latent_ood.models.contract import Outputs, Variables, initial_variables
+from latent_ood.models.contract import Outputs, Variables
+from latent_ood.models.initial import initial_variables
 from latent_ood.models.layers import BATCH_MOMENTS
 from latent_ood.training.losses import OUTLIER, cross_entropy
 

@@ -14,7 +14,6 @@ from latent_ood.experiment.study import ImageSet, StudyData
 from latent_ood.io.batches import Batch
 from latent_ood.io.image_sets import is_present, levels_of, open_images, read_images
 from latent_ood.io.images import PhotoPreprocessing
-from latent_ood.settings import flatten
 
 GROUPS = ("near", "far")
 
@@ -24,7 +23,7 @@ _FEWEST_VALIDATION = 100  # which an alpha of 1% needs
 
 
 def load_data(config: ConfigDict) -> StudyData:
-    data, groups, notes = config.data, _groups(config.data), list[str]()
+    data, groups, notes = config.data, _groups(config), list[str]()
     opened = {
         key: _opened(config, key, notes) for key in (*_OWN_SETS, *(f"{x}.{name}" for x in GROUPS for name in groups[x]))
     }
@@ -37,6 +36,7 @@ def load_data(config: ConfigDict) -> StudyData:
         raise InputError("data.outliers needs a train.loss of your own, which gets them with the label -1")
     if "outliers" not in present and not _is_unset(data.outliers):
         raise InputError(f"none of the places in data.outliers is there, and data.root is {data.root}")
+    present |= _named_as_in_training(present)
     classes = _classes(present["train"])
     prepare = PhotoPreprocessing(data.size, levels=levels_of(present["train"]), center_crop=data.center_crop)
     sets = {
@@ -72,8 +72,13 @@ def load_data(config: ConfigDict) -> StudyData:
     )
 
 
-def _groups(data: ConfigDict) -> dict[str, list[str]]:
-    groups = {group: [name for name, x in flatten(data[group]).items() if not _is_unset(x)] for group in GROUPS}
+def _groups(config: ConfigDict) -> dict[str, list[str]]:
+    """A set with an empty value is none of the study's, unless the protocol has it."""
+    expected = config.analysis.protocol_sizes
+    groups = {
+        group: [name for name, source in config.data[group].items() if name in expected or not _is_unset(source)]
+        for group in GROUPS
+    }
     names = [*_OWN_SETS, *GROUPS, *groups["near"], *groups["far"]]
     if bad := [name for name in names if names.count(name) > 1 or not re.fullmatch(r"\w[\w -]*", name)]:
         raise InputError(f"an OOD set cannot be called {bad[0]!r}: give it a word that no other set or group has")
@@ -104,24 +109,40 @@ def _opened(config: ConfigDict, key: str, notes: list[str]) -> Batch | None:
         return batch
 
 
+def _named_as_in_training(sets: dict[str, Batch]) -> dict[str, Batch]:
+    """Image lists share their numbers, whatever their folders are called."""
+    names = dict(zip(sets["train"].numbers or (), sets["train"].labels or (), strict=False))
+    return {
+        name: batch._replace(labels=[names.get(number, str(number)) for number in batch.numbers])
+        for name, batch in sets.items()
+        if names and batch.numbers
+    }
+
+
+def _identity(name: str) -> int | str:
+    return int(name) if name.removeprefix("-").isdecimal() else class_key(name)
+
+
 def _classes(train: Batch) -> tuple[str, ...]:
     """In the order of the logits. Numbers keep theirs."""
-    names = sorted(set(train.labels or ()), key=lambda name: (int(name) if name.isdecimal() else np.inf, name))
-    if len(names) < 2 or len(set(map(class_key, names))) < len(names):
+    names = sorted(set(train.labels or ()))
+    if len(names) < 2 or len(set(map(_identity, names))) < len(names):
         raise InputError(f"data.train needs labels of two or more classes that differ in more than case, not {names}")
-    return tuple(names)
+    if {"-1", "0"} <= set(names):
+        raise InputError("data.train has the label -1, which marks no class; give those images as data.outliers")
+    return tuple(sorted(names, key=_identity) if all(isinstance(_identity(x), int) for x in names) else names)
 
 
 def _read(name: str, batch: Batch, prepare: PhotoPreprocessing, classes: tuple[str, ...]) -> ImageSet:
     """In an order that depends on the images alone, so that every form of a dataset gives the same results."""
-    numbers = {class_key(each): number for number, each in enumerate(classes)}
+    numbers = {_identity(each): number for number, each in enumerate(classes)}
     if classes and batch.labels is None:
         raise InputError(f"data.{name} needs labels")
-    if classes and (strange := [x for x in set(batch.labels or ()) if class_key(x) not in numbers]):
+    if classes and (strange := [x for x in set(batch.labels or ()) if _identity(x) not in numbers]):
         raise InputError(f"data.{name} has the class {min(strange)}, and training has {', '.join(classes)}")
     with named_as(f"data.{name}"):
         pixels, _, ids = read_images(batch, prepare)
-    labels = np.array([numbers[class_key(each)] for each in batch.labels or ()], np.int32) if classes else None
+    labels = np.array([numbers[_identity(each)] for each in batch.labels or ()], np.int32) if classes else None
     images = ImageSet(name, name, pixels, labels, np.char.add(f"{name}/", ids))
     return images[np.lexsort([images.digests] if labels is None else [images.digests, labels])]
 

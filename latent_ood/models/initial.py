@@ -1,0 +1,28 @@
+"""A network's first variables."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax import Array
+
+from latent_ood.models.contract import Variables
+from latent_ood.models.layers import BATCH_MOMENTS
+from latent_ood.models.own import OwnNetwork
+
+
+def initial_variables(network: nn.Module, key: Array, batch: jax.ShapeDtypeStruct) -> Variables:
+    """Plain arrays, of the collections that last from one step to the next."""
+    # Not jitted: one program with every layer's random draw takes many seconds to compile.
+    if not isinstance(network, OwnNetwork):
+        return dict(network.lazy_init(key, batch))
+    init: Any = partial(network.init, key, jnp.zeros_like(batch), mutable=nn.DenyList(BATCH_MOMENTS))
+    # Training may have layers of its own, but would already move the state that both modes share.
+    variables = nn.unbox(unflatten_dict(flatten_dict(init(train=True)) | flatten_dict(init(train=False))))
+    step = partial(network.apply, train=True, rngs=key, mutable=nn.DenyList("params"))
+    after, structure = jax.eval_shape(step, variables, batch)[1], jax.tree.structure
+    # What a network sows grows at every call.
+    return {name: x for name, x in variables.items() if structure(after.get(name, x)) == structure(x)}
