@@ -19,7 +19,7 @@ VARIANTS = ["mahalanobis:normalize", "mahalanobis:relative", "knn:k=3", "gen:top
 every_detector = pytest.mark.parametrize("text", [*METHODS, *VARIANTS])
 
 
-@pytest.fixture(params=["host", "device"])
+@pytest.fixture(params=["host", pytest.param("device", marks=pytest.mark.slow)])
 def placed(request, monkeypatch):
     """Puts a record or an array where it is fitted and scored: by NumPy, or in float32 by JAX as on a GPU."""
     if request.param == "host":

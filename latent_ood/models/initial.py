@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
+from jax.tree import leaves
 
 from latent_ood.models.contract import Variables
 from latent_ood.models.layers import BATCH_MOMENTS
@@ -23,6 +24,6 @@ def initial_variables(network: nn.Module, key: Array, batch: jax.ShapeDtypeStruc
     # Training may have layers of its own, but would already move the state that both modes share.
     variables = nn.unbox(unflatten_dict(flatten_dict(init(train=True)) | flatten_dict(init(train=False))))
     step = partial(network.apply, train=True, rngs=key, mutable=nn.DenyList("params"))
-    after, structure = jax.eval_shape(step, variables, batch)[1], jax.tree.structure
+    _, after = jax.eval_shape(step, variables, batch)
     # What a network sows grows at every call.
-    return {name: x for name, x in variables.items() if structure(after.get(name, x)) == structure(x)}
+    return {name: x for name, x in variables.items() if len(leaves(after.get(name, x))) == len(leaves(x))}
