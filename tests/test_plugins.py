@@ -178,7 +178,8 @@ def test_any_collections_and_optimizer_resume_exactly(optimizer, tmp_path):
     config = config_with(model__module=KITCHEN, train__optimizer=optimizer, train__epochs=2, train__batch_size=4)
     train = partial(train_seeds, build_recipe(config, 3, "", None), BATCH, [0, 1], lambda x: tmp_path / str(x))
     whole = train(lambda seed: tmp_path / "log", checkpoint_seconds=0)
-    shutil.rmtree(tmp_path / "1/2")
+    for seed in "01":
+        shutil.rmtree(tmp_path / seed / "2")
     assert checkpoints.saved_epochs(tmp_path / "1") == [1]
     jax.tree.map(np.testing.assert_array_equal, train(lambda seed: tmp_path / "log"), whole)
     assert whole[0].keys() == {"params", "batch_stats", "memory"} and (whole[0]["memory"]["centre"] == 4).all()

@@ -1,0 +1,1 @@
+"""The groups of rows that `benchmark.py` times."""
