@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from benchmarks import latents
 from support.harness import Case, Work
 from support.inputs import Arrays, Inputs
 
 import latent_ood as lo
+from benchmarks import latents
 from latent_ood.detectors import parse_method
 
 _ALPHA = 0.01

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from benchmarks import peers, training
 from PIL import Image
 from support.harness import Case, Work
 from support.inputs import Inputs
 
 import latent_ood as lo
+from benchmarks import peers, training
 from latent_ood import runtime
 from latent_ood.data.mstar import preprocessing
 from latent_ood.io.listing import image_files

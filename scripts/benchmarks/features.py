@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from benchmarks import latents
 from support import ROOT
 from support.harness import Case, Work
 from support.inputs import Inputs
 
 import latent_ood as lo
+from benchmarks import latents
 
 
 def _command(name: str, *words: str) -> Work:

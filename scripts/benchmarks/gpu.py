@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 
 import numpy as np
-from benchmarks import detectors, knn, latents, training
 from support.harness import Case, Work
 from support.inputs import Arrays, Inputs
 from support.machine import product_gflops
 
 import latent_ood as lo
+from benchmarks import detectors, knn, latents, training
 from latent_ood import runtime
 
 _STUDY_IMAGES = 50 * 500 * 806

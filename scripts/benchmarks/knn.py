@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 import threadpoolctl
-from benchmarks import latents
 from scipy.spatial.distance import cdist
 from support.harness import PEERS, Case, Work
 from support.inputs import Inputs
 
 import latent_ood as lo
+from benchmarks import latents
 from latent_ood.kernels.rows import blocks, unit_rows
 from latent_ood.parallel import in_parallel
 

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from benchmarks import peers
 from support.harness import Case, Work
 from support.inputs import Inputs
 
+from benchmarks import peers
 from latent_ood import runtime
 from latent_ood.parallel import usable_cores
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from estimator.episodes import Episode
 from jax import Array
 
+from estimator.episodes import Episode
 from latent_ood.accuracy.geometry import forward
 
 _NOISE, _DECAY = 0.05, 0.6

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import weights
-from gpu_checks.tolerance import excess, verdict
 from jax import Array, lax
 from support.harness import Result
 from test_network import keras_forward
 from test_resnet50 import IMAGES, torch_forward
 
 import latent_ood as lo
+from gpu_checks.tolerance import excess, verdict
 from latent_ood.kernels.batch_norm import batch_norm as normalize
 from latent_ood.kernels.convolution import convolve
 from latent_ood.models.inference import run_batches

@@ -5,11 +5,11 @@ from functools import partial
 
 import pandas as pd
 from benchmarks import gpu
-from gpu_checks import networks, scoring
 from support.harness import FAILED, PASSED, Case, Check, Result
 from support.inputs import Inputs
 from support.machine import host
 
+from gpu_checks import networks, scoring
 from latent_ood.detectors import METHODS
 
 # The image, the kernel's size, its channels, the stride, and whether the padding is PyTorch's.

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 import references as definitions
 from benchmarks import latents
-from gpu_checks.tolerance import excess, verdict
 from scipy.spatial.distance import cdist
 from support.harness import Result
 
 import latent_ood as lo
+from gpu_checks.tolerance import excess, verdict
 from latent_ood.detectors import parse_method
 from latent_ood.kernels.subspace import class_directions, spectral_discrepancy
 
