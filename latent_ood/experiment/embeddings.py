@@ -16,7 +16,7 @@ from latent_ood.embedding import Embedding
 from latent_ood.experiment import cache
 from latent_ood.kernels.arrays import namespace
 from latent_ood.kernels.rows import zero_padded
-from latent_ood.models.contract import Outputs, infer
+from latent_ood.models.contract import Outputs, Variables, infer
 from latent_ood.models.inference import batch_size, run_batches
 from latent_ood.trained.model import TrainedModel, View
 from latent_ood.training.grid import SeedGrid
@@ -32,13 +32,17 @@ def embed_wave(
 ) -> list[dict[str, Embedding]]:
     """For seeds of one network, each with its cache folder. On an accelerator, a seed's arrays stay on its device."""
     grid, apply = _mapped(models[0].network, len(models))
-    variables = grid.stack([model.variables for model in models])
     weights = [cache.digest(*jax.tree.leaves(model.variables)) for model in models]
+
+    @lru_cache(1)
+    def variables() -> Variables:
+        """They go to the devices only if some set is not in the cache."""
+        return grid.stack([model.variables for model in models])
 
     def run(inputs: np.ndarray) -> list[Outputs]:
         if len(models) == 1 and not accelerators():  # a lone seed takes every core
             return [run_batches(models[0].network, models[0].variables, inputs)]
-        return _run_seeds(grid, partial(apply, variables), inputs)
+        return _run_seeds(grid, partial(apply, variables()), inputs)
 
     def compute(inputs: Inputs) -> list[cache.Arrays]:
         views = [(view.frozen_layers, run(view.inputs)) for view in inputs.views()]

@@ -58,7 +58,8 @@ class Experiment:
         self._sample = next(self.views.once(self.data.train.images[:1]))
         methods = study.methods(config, self.data)
         # One network's accuracy is estimated: that of the method that the report shows.
-        self.estimated = next((x for x in methods if x.name == "best"), methods[0]).network
+        shown = next((x for x in methods if x.name == "best"), methods[0])
+        self.estimated = shown.network if self.estimates.is_wanted else None
         self.untrained = {name: self._untrained(name) for name in dict.fromkeys(x.network for x in methods)}
         self.methods = {name: self._suitable([x for x in methods if x.network == name]) for name in self.untrained}
         self.code = self._code_digests()
@@ -121,7 +122,7 @@ class Experiment:
         """Writes the results and the report, and returns the report's path."""
         config, data, rows, outcomes = self.config, self.data, list[results.Row](), list[Outcome]()
         for network in self.methods:
-            each, estimating = self.outcomes(network), self.estimates.is_wanted and network == self.estimated
+            each, estimating = self.outcomes(network), network == self.estimated
             for outcome, companions in with_companions(each) if estimating else ((x, []) for x in each):
                 rows += self.study.seed_rows(config, data, outcome)
                 rows += self.estimates.rows(outcome, companions) if estimating else []
@@ -170,7 +171,7 @@ class Experiment:
         return self.data.outliers if network in ("", "dpn") else None
 
     def _inputs(self, network: str, only: ImageSet | None) -> dict[str, Inputs]:
-        estimating = not only and self.estimates.is_wanted and network == self.estimated
+        estimating = not only and network == self.estimated
         sets = [only] if only else [*self.data.sets.values(), *[self.data.source] * estimating]
         inputs = {each.name: Inputs(digest(each.digests), partial(self.views.of_set, each)) for each in sets}
         inputs |= self.estimates.inputs if estimating else {}

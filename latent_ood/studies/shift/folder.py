@@ -54,14 +54,14 @@ def load_folder(config: ConfigDict) -> ShiftData:
     validation, test = as_set("validation", "Validation", others[~in_test]), as_set("test", "Held out", others[in_test])
 
     tests, taken = [test], {"reference", "validation", "calibration", "test"}
-    notes, trained_on = [], image_digests(train.images)
+    notes, training = [], as_set("train", "Training", train)
     for source in config.data.tests:
         title = name = PurePath(source).name
         while (name := spreadsheet_text(name)) in taken:
             name = title = f"{title}_"
         taken |= {name, f"{name}_unknown"}
         photos = read(list_images(source))
-        if (seen := np.isin(image_digests(photos.images), trained_on)).any():
+        if (seen := np.isin(image_digests(photos.images), training.digests)).any():
             notes.append(f"{seen.sum()} images of {title} are training images, and are left out of it.")
         known = labels_of(photos := photos[~seen]) >= 0
         if known.any():
@@ -78,7 +78,7 @@ def load_folder(config: ConfigDict) -> ShiftData:
     return ShiftData(
         classes=classes,
         preprocessing=prepare,
-        train=as_set("train", "Training", train),
+        train=training,
         reference=as_set("reference", "Training (reference)", train),
         validation=validation,
         calibration=as_set("calibration", "Validation and held out", others),

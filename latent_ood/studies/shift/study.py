@@ -61,11 +61,13 @@ def seed_rows(config: ConfigDict, data: ShiftData, outcome: Outcome) -> Iterator
             yield Row("auroc", value, seed, test.name, method.name, method.k)
         for name, right in correct.items():
             yield Row("aurc", risk_by_coverage(scores[name], right).mean(), seed, name, method.name, method.k)
-        yield from _threshold_rows(config.analysis, data, outcome, scored)
+        yield from _threshold_rows(config.analysis, data, outcome, scored, correct)
 
 
-def _threshold_rows(analysis: ConfigDict, data: ShiftData, outcome: Outcome, scored: Scored) -> Iterator[Row]:
-    (method, threshold, scores), correct = scored, _correct(data, outcome)
+def _threshold_rows(
+    analysis: ConfigDict, data: ShiftData, outcome: Outcome, scored: Scored, correct: Mapping[str, np.ndarray]
+) -> Iterator[Row]:
+    method, threshold, scores = scored
     limits = {"conformal": threshold}
     if method.k is not None:
         reference = outcome.embeddings[data.reference.name]
