@@ -30,6 +30,8 @@ def main() -> None:
     parser.add_argument("--match", default="", help="only the cases whose name has this pattern")
     parser.add_argument("--data", type=Path)
     parser.add_argument("--cache", type=Path, default=CACHE / "benchmark")
+    parser.add_argument("--alibi", type=Path, help="the Python of an environment with alibi-detect and PyTorch")
+    parser.add_argument("--release", type=Path, help="a checkout of an earlier release, to time commands against")
     parser.add_argument("--rounds", type=int, default=3, help="warm timings of each side; long cases take fewer")
     parser.add_argument("--json", type=Path, help="also write the results here, after each case")
     args = parser.parse_args()
@@ -40,6 +42,9 @@ def main() -> None:
     machine.require_one_cudnn()
 
     inputs, facts = Inputs.of(args.data, args.cache, args.small), machine.host(args.small)
+    inputs = inputs._replace(
+        alibi=args.alibi and args.alibi.absolute(), release=args.release and args.release.resolve()
+    )
     results = {"machine": facts, "data": "real" if args.data else "synthetic", "small": args.small, "cases": []}
     print(facts, f"{results['data']} data", flush=True)
 

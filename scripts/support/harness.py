@@ -22,6 +22,9 @@ Result = dict[str, Any]  # with at least a status and a detail
 _LONG_SECONDS = 30  # a case that has run this long stops after two warm rounds
 # What a peer needs, by its side's name up to any comma.
 PEERS = {
+    "alibi-detect": (),  # in an environment of its own
+    "release": (),
+    "JAX": (),
     "FAISS": ("faiss-cpu",),
     "Keras": ("keras", "tensorflow"),
     "PyTorch": ("torch",),

@@ -29,6 +29,8 @@ class Inputs(NamedTuple):
     data: Path | None
     cache: Path
     small: bool
+    alibi: Path | None = None  # the Python of an environment with alibi-detect
+    release: Path | None = None  # a checkout of an earlier release
 
     @classmethod
     def of(cls, data: Path | None, cache: Path, small: bool) -> "Inputs":
