@@ -318,7 +318,8 @@ def test_jax_arrays_in_give_jax_arrays_out_on_their_device(scoring, monkeypatch)
     monkeypatch.setenv("LATENT_OOD_SCORING", scoring)
     monkeypatch.setattr(index, "_LEAST_DEVICE_WORK", 1)  # so that a search on devices takes all three
     calls = []
-    monkeypatch.setattr(device, "search", lambda *args, real=device.search: calls.append(args[0]) or real(*args))
+    real = device.checked_distances
+    monkeypatch.setattr(device, "checked_distances", lambda *args: calls.append(args[0]) or real(*args))
     queries, reference = np.split(np.random.default_rng(0).normal(size=(60, 5)).astype(np.float32), [10])
     placed = partial(jax.device_put, device=jax.devices()[2])
     for pair in ((placed(queries), reference), (queries, placed(reference))):
@@ -326,6 +327,19 @@ def test_jax_arrays_in_give_jax_arrays_out_on_their_device(scoring, monkeypatch)
         assert found.devices() == {jax.devices()[2]}
         np.testing.assert_allclose(found, cdist(queries, reference).min(1), rtol=1e-5)
     assert [len(x.devices()) for x in calls] == [3, 3] * (scoring == "device")
+
+
+@pytest.mark.parametrize("name", ["queries", "reference"])
+def test_arrays_on_a_device_are_checked_by_the_search_itself(name, monkeypatch):
+    monkeypatch.setenv("LATENT_OOD_SCORING", "device")
+    queries, reference = np.split(np.random.default_rng(0).normal(size=(60, 5)).astype(np.float32), [10])
+    given = {"queries": jnp.asarray(queries), "reference": jnp.asarray(reference)}
+    with monkeypatch.context() as patch:
+        patch.delattr(distances, "as_points")
+        np.testing.assert_allclose(lo.kth_neighbor_distance(**given, k=1), cdist(queries, reference).min(1), rtol=1e-5)
+    for value in (np.nan, -np.inf):
+        with pytest.raises(lo.InputError, match=f"{name} has NaN or infinity in row 7"):
+            lo.kth_neighbor_distance(**given | {name: given[name].at[7, 2].set(value)}, k=1)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from latent_ood.devices import is_jax, placed_like
+from latent_ood.devices import is_jax, is_on_device, placed_like
 from latent_ood.errors import InputError
 from latent_ood.io.arrays import as_points, as_rows
 from latent_ood.io.names import like_columns
@@ -46,8 +46,8 @@ def kth_neighbor_distance(
     >>> kth_neighbor_distance([[0.0, 0.0]], [[3.0, 4.0], [0.0, 1.0]], k=(1, 2)).tolist()
     [[1.0, 5.0]]
     """
-    rows, leave_out = as_points(reference, "reference"), queries is None
-    points = rows if leave_out else like_columns(as_points(queries, "queries"), queries, reference)
+    rows, leave_out = _to_search(reference, "reference"), queries is None
+    points = rows if leave_out else like_columns(_to_search(queries, "queries"), queries, reference)
     if points.shape[1] != rows.shape[1]:
         raise InputError(f"queries are {points.shape[1]} wide, but the reference is {rows.shape[1]} wide")
     ranks = checked_ranks(k, len(rows), leave_out)
@@ -55,13 +55,21 @@ def kth_neighbor_distance(
         raise InputError(f"block_size must be a whole number from 1, not {block_size!r}")
 
     # A row is exactly 0 from itself, so the k-th of the others is the (k + 1)-th of all.
-    distances, _ = Index(rows, block_size and int(block_size), devices).search(
-        points, [rank + leave_out for rank in ranks]
-    )
-    distances = distances if np.ndim(k) else distances[:, 0]
+    wanted = tuple(rank + leave_out for rank in ranks)
+    index = Index(rows, block_size and int(block_size), devices)
+    distances, are_finite = index.checked_distances(points, wanted if np.ndim(k) else wanted[0])
+    if not are_finite:  # these name the row
+        as_points(rows, "reference")
+        as_points(points, "queries")
     if leave_out or is_jax(queries):
         return placed_like(distances, reference if leave_out else queries)
     return placed_like(distances, reference, by_rows=False)
+
+
+def _to_search(values: Any, name: str) -> Array:
+    """A float32 matrix on a device is left for the search to check, since a check of its own would wait for it."""
+    is_ready = is_on_device(values) and values.dtype == np.float32 and values.ndim == 2 and values.shape[1]
+    return values if is_ready else as_points(values, name)
 
 
 def henze_penrose(first: Any, second: Any) -> float:

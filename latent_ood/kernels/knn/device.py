@@ -53,6 +53,17 @@ def search(
         return over_devices(on_one_device, queries, reference)
 
 
+@partial(jax.jit, static_argnames=("ranks", "plan"))
+def checked_distances(
+    queries: Float[Array, "m d"], reference: Float[Array, "n d"], ranks: int | Ranks, plan: Plan
+) -> tuple[Float[Array, "m *k"], Bool[Array, ""]]:
+    """The distances alone, in the shape of `ranks`, and whether every value of the arguments was finite."""
+    distances, _ = search(queries, reference, (ranks,) if isinstance(ranks, int) else ranks, plan)
+    return distances.reshape(len(queries), *np.shape(ranks)), jnp.isfinite(queries).all() & jnp.isfinite(
+        reference
+    ).all()
+
+
 def _bounded_under_vmap(find: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
     """Sets of queries become one set, and references take turns. A plain `vmap` would multiply every block."""
     mappable = custom_vmap(find)

@@ -52,25 +52,41 @@ class Index:
 
     def search(self, queries: Array, ranks: Sequence[int]) -> tuple[Array, Array]:
         """The distance and the number of each query's neighbour of each rank: both [m, len(ranks)]."""
-        ranks, is_large = tuple(ranks), len(queries) * self.rows.size >= _LEAST_DEVICE_WORK
+        ranks = tuple(ranks)
         if is_jax(queries) or is_jax(self.rows):
-            use_jax()
-            from latent_ood.kernels.knn.transfers import search_device_arrays
-
-            is_free = is_large and not is_traced(queries) and not is_traced(self.rows)
-            devices = self._devices or (accelerators() if is_free else ())
-            return search_device_arrays(queries, self.rows, ranks, self._block_size, devices)
+            return self._search_device_arrays(queries, ranks, checks=False)
         if not len(queries):
             return np.empty((0, len(ranks)), np.result_type(queries, self.rows)), np.empty((0, len(ranks)), np.intp)
         if exponent := self._on_host.rescaling(queries):
             scaled = Index(map_rows(lambda x: np.ldexp(x, exponent), self.rows), self._block_size, self._devices)
             distances, nearest = scaled.search(np.ldexp(queries, exponent), ranks)
             return np.ldexp(distances, -exponent), nearest
-        search = ((self._devices or is_large) and self._on_devices) or self._on_host
+        search = ((self._devices or self._is_large(queries)) and self._on_devices) or self._on_host
         most_queries = min(2**16, max(1024, 2**24 // max(ranks)))
         parts = [search(queries[part], ranks) for part in blocks(len(queries), most_queries)]
         distances, nearest = map(np.concatenate, zip(*parts, strict=True))
         return distances, nearest
+
+    def checked_distances(self, queries: Array, ranks: int | tuple[int, ...]) -> tuple[Array, bool]:
+        """The distances alone, in the shape of `ranks`, and False if a value on a device was not finite.
+
+        One program searches and checks, so the host waits for the device once. Traced values cannot be checked.
+        """
+        if is_jax(queries) or is_jax(self.rows):
+            distances, are_finite = self._search_device_arrays(queries, ranks, checks=True)
+            return distances, is_traced(are_finite) or bool(are_finite)
+        return self.search(queries, np.ravel(ranks).tolist())[0].reshape(len(queries), *np.shape(ranks)), True
+
+    def _is_large(self, queries: Array) -> bool:
+        return len(queries) * self.rows.size >= _LEAST_DEVICE_WORK
+
+    def _search_device_arrays(self, queries: Array, ranks: int | tuple[int, ...], checks: bool) -> tuple[Array, Array]:
+        use_jax()
+        from latent_ood.kernels.knn.transfers import search_device_arrays
+
+        is_free = self._is_large(queries) and not is_traced(queries) and not is_traced(self.rows)
+        devices = self._devices or (accelerators() if is_free else ())
+        return search_device_arrays(queries, self.rows, ranks, self._block_size, devices, checks)
 
     @cached_property
     def _on_host(self) -> HostSearch:

@@ -21,16 +21,16 @@ def _on_each(devices: Sequence[Any]) -> Any:
 
 
 def search_device_arrays(
-    queries: Any, rows: Any, ranks: tuple[int, ...], block_size: int | None, devices: Sequence[Any]
+    queries: Any, rows: Any, ranks: int | tuple[int, ...], block_size: int | None, devices: Sequence[Any], checks: bool
 ) -> tuple[Array, Array]:
     """For arguments of which one at least is JAX's. With no `devices`, it runs where they are."""
+    program = device.checked_distances if checks else device.search
     homes = {each for x in (queries, rows) if is_jax(x) and not is_traced(x) for each in x.devices()}
     plan = plan_for(next(iter(devices or homes or jax.local_devices())), rows.shape, block_size)
     if not devices or (len(homes) == 1 and homes == set(devices)):
-        return device.search(queries, rows, ranks, plan)
-    found = device.search(*jax.device_put((queries, rows), _on_each(devices)), ranks, plan)
-    distances, nearest = (placed_like(x, queries if is_jax(queries) else rows, by_rows=is_jax(queries)) for x in found)
-    return distances, nearest
+        return program(queries, rows, ranks, plan)
+    found, home = program(*jax.device_put((queries, rows), _on_each(devices)), ranks, plan), is_jax(queries)
+    return jax.tree.map(lambda x: placed_like(x, queries if home else rows, by_rows=home and x.ndim > 0), found)
 
 
 class HostRowsOnDevices:
