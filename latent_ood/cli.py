@@ -3,27 +3,32 @@
 import argparse
 import logging
 import sys
+import textwrap
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 from latent_ood import settings
-from latent_ood.errors import InputError
+from latent_ood.errors import InputError, as_typed
 from latent_ood.files import as_path
 
 
 class Subcommand(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
+    def __init__(self, examples: str, **options: Any) -> None:
+        """In `examples`, `%(prog)s` stands for the command as it was typed."""
+        epilog = "examples:\n" + textwrap.indent(examples.strip(), "  ")
+        super().__init__(
+            **options, epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+        )
 
     def error(self, message: str) -> NoReturn:
         raise InputError(message)
 
 
 class Parser(Subcommand):
-    def __init__(self, command: str, description: str | None) -> None:
-        super().__init__(prog=f"python -m latent_ood.{command}", description=description)
+    def __init__(self, command: str, description: str | None, examples: str) -> None:
+        super().__init__(examples, prog=as_typed(command), description=description)
 
     def add_config(self, required: bool = True) -> None:
         names = ", ".join(settings.config_names())

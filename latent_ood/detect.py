@@ -1,7 +1,4 @@
-"""Fits an out-of-distribution detector on features or images, scores new ones with it, and compares detectors.
-
-A PATH is a file of features (.npy, .npz, .safetensors, .parquet, .csv), or images: a folder, a zip or tfds:NAME.
-"""
+"""Fits an out-of-distribution detector on features or images, scores new ones with it, and compares detectors."""
 
 import sys
 from typing import Any
@@ -10,6 +7,46 @@ from latent_ood import cli, runtime
 from latent_ood.detectors import METHODS
 from latent_ood.embedding import ROLES
 from latent_ood.plugins import named_code, names_code
+
+EXAMPLES = """
+Fit a detector, and judge a new batch with it:
+  %(prog)s fit --reference=known --out=detector
+  %(prog)s score --detector=detector --input=today --out=scores.csv
+
+See which detector finds your outliers best:
+  %(prog)s compare --reference=known --outliers=unknown
+"""
+
+FIT_EXAMPLES = """
+From a folder of images, with a pretrained network and no training:
+  %(prog)s --reference=known --alpha=0.05 --out=detector
+
+From your network's features, with held-out ones for the threshold:
+  %(prog)s --reference=train.npy --calibration=validation.npy --out=detector
+
+With a method of your choice:
+  %(prog)s --reference=train.csv --method=mahalanobis:normalize --out=detector
+"""
+
+SCORE_EXAMPLES = """
+Score each input, and write the verdict as a page:
+  %(prog)s --detector=detector --input=today --out=scores.csv --html=today.html
+
+As a daily check, which exits with status 3 on an alarm:
+  %(prog)s --detector=detector --input=today.npy --out=scores.csv \\
+      --history=history --fail-on-drift
+"""
+
+COMPARE_EXAMPLES = """
+Against inputs that should be flagged:
+  %(prog)s --reference=known --outliers=unknown --out=table.csv
+
+With no outliers, by leaving out each class in turn:
+  %(prog)s --reference=labelled.npz --method=auto --method=knn
+"""
+
+_PATHS = """A PATH is a file of features (.npy, .npz, .safetensors, .parquet, .csv),
+or images: a folder, a zip or tfds:NAME."""
 
 
 def _add_reference(command: cli.Subcommand) -> None:
@@ -32,10 +69,15 @@ def _add_reference(command: cli.Subcommand) -> None:
 
 
 def _parser() -> cli.Parser:
-    parser = cli.Parser("detect", __doc__)
+    parser = cli.Parser("detect", f"{__doc__}\n\n{_PATHS}", EXAMPLES)
     commands = parser.add_subparsers(dest="command", required=True, parser_class=cli.Subcommand)
 
-    fit = commands.add_parser("fit", help="fit and calibrate a detector, and save it")
+    def add(name: str, summary: str, examples: str) -> cli.Subcommand:
+        return commands.add_parser(
+            name, help=summary, description=f"{summary.capitalize()}.\n\n{_PATHS}", examples=examples
+        )
+
+    fit = add("fit", "fit and calibrate a detector, and save it", FIT_EXAMPLES)
     _add_reference(fit)
     fit.add_argument("--out", required=True, type=cli.folder, metavar="DIR", help="the detector's folder")
     methods = f"{', '.join(METHODS)}, or your own as FILE.py:NAME"
@@ -45,11 +87,13 @@ def _parser() -> cli.Parser:
     fit.add_argument("--per-class", action="store_true", help="keep the rate within each class")
     fit.add_argument("--threshold-rule", choices=("conformal", "algorithm1"), default="conformal")
 
-    score = commands.add_parser("score", help="give a verdict on a batch, and score its inputs")
-    score.add_argument("--detector", required=True, type=cli.folder, metavar="DIR", dest="folder")
+    score = add("score", "give a verdict on a batch, and score its inputs", SCORE_EXAMPLES)
+    score.add_argument(
+        "--detector", required=True, type=cli.folder, metavar="DIR", dest="folder", help="what fit saved"
+    )
     score.add_argument("--method", metavar="FILE.py:NAME", help="its code, if the detector is your own")
-    score.add_argument("--input", required=True, type=cli.source, metavar="PATH", dest="source")
-    score.add_argument("--out", required=True, type=cli.folder, metavar="scores.csv")
+    score.add_argument("--input", required=True, type=cli.source, metavar="PATH", dest="source", help="the batch")
+    score.add_argument("--out", required=True, type=cli.folder, metavar="scores.csv", help="gets a row for each input")
     score.add_argument("--fdr", type=float, help="also flag the batch with at most this share of false discoveries")
     score.add_argument("--html", type=cli.folder, metavar="FILE", help="also write the verdict as a page")
     score.add_argument("--images", type=cli.folder, metavar="DIR", help="the page's pictures, if ids are paths in it")
@@ -58,7 +102,7 @@ def _parser() -> cli.Parser:
     score.add_argument("--history", type=cli.folder, metavar="DIR", help="keep and plot the verdicts of many batches")
     score.add_argument("--fail-on-drift", action="store_true", help="exit with status 3 if the batch raises an alarm")
 
-    compare = commands.add_parser("compare", help="try every detector on your data, in one table")
+    compare = add("compare", "try every detector on your data, in one table", COMPARE_EXAMPLES)
     _add_reference(compare)
     repeated: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     stand_ins = "data that should be flagged; without it, each class is left out in turn"

@@ -1,7 +1,9 @@
-"""The exceptions that end a command with one line."""
+"""The exceptions that end a command with one line, and how that line names a command."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class InputError(ValueError):
@@ -15,6 +17,14 @@ def named_as(name: object) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
+
+
+def as_typed(command: str) -> str:
+    """A command in the form by which this process was started, which is the one that is sure to work for its user."""
+    started = Path(sys.argv[0])
+    if started.stem == "latent-ood":
+        return f"latent-ood {command}".rstrip()
+    return f"python -m latent_ood{' ' if started.name == '__main__.py' else '.'}{command}".rstrip(". ")
 
 
 class Stopped(KeyboardInterrupt):

@@ -11,6 +11,11 @@ from latent_ood import cli, runtime
 from latent_ood.settings import finalize, load_config
 from latent_ood.studies import find_study
 
+EXAMPLES = """
+Try three noise levels on the demo's synthetic images:
+  %(prog)s --config=demo --workdir=runs/sigma --sigmas=0,0.4,0.8
+"""
+
 
 def noise_levels(text: str) -> list[float]:
     with suppress(ValueError):
@@ -21,7 +26,7 @@ def noise_levels(text: str) -> list[float]:
 
 
 def main() -> None:
-    parser = cli.Parser("search_sigma", __doc__)
+    parser = cli.Parser("search_sigma", __doc__, EXAMPLES)
     parser.add_config()
     parser.add_argument("--workdir", required=True, type=cli.folder, help="gets a workdir for each level")
     parser.add_argument(

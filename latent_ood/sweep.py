@@ -1,7 +1,5 @@
 """Runs a study at every combination of some keys' values, and writes one table and plot of them all.
 
-    python -m latent_ood.sweep --config=demo --workdir=runs/sweep --over train.epochs=6,12 --over model.width=4,8
-
 Override any other config key with --config.KEY=VALUE. The same command resumes, and more values train only what is new.
 """
 
@@ -11,6 +9,15 @@ import re
 from latent_ood import cli, runtime
 from latent_ood.settings import load_config
 from latent_ood.studies import find_study
+
+EXAMPLES = """
+Try two lengths of training at each of two widths:
+  %(prog)s --config=demo --workdir=runs/sweep \\
+      --over train.epochs=6,12 --over model.width=4,8
+
+Write a tuple in brackets:
+  %(prog)s --config=demo --workdir=runs/ranks --over "analysis.k=(1,10),(50)"
+"""
 
 
 def key_and_values(text: str) -> tuple[str, list[str]]:
@@ -22,7 +29,7 @@ def key_and_values(text: str) -> tuple[str, list[str]]:
 
 
 def main() -> None:
-    parser = cli.Parser("sweep", __doc__)
+    parser = cli.Parser("sweep", __doc__, EXAMPLES)
     parser.add_config()
     parser.add_argument("--workdir", required=True, type=cli.folder, help="gets a workdir for each combination")
     parser.add_argument("--over", required=True, type=key_and_values, action="append", metavar="KEY=A,B")

@@ -8,9 +8,21 @@ from latent_ood.settings import finalize, load_config
 from latent_ood.studies import find_study
 from latent_ood.workdir import Workdir
 
+EXAMPLES = """
+Run a small study on synthetic images, in about a minute:
+  %(prog)s --config=demo --workdir=runs/demo
+
+Train 50 seeds, one on each GPU at a time. The same command resumes:
+  %(prog)s --config=sample --config.data.root=DATA/sample \\
+      --config.train.dtype=bfloat16 --workdir=runs/sample
+
+Use a config file of your own, and override one of its keys:
+  %(prog)s --config=mine.py --config.num_seeds=4 --workdir=runs/mine
+"""
+
 
 def main() -> None:
-    parser = cli.Parser("train", __doc__)
+    parser = cli.Parser("train", __doc__, EXAMPLES)
     parser.add_config()
     parser.add_argument("--workdir", required=True, type=cli.folder, help="a new folder, or this run's to resume")
     several = parser.add_argument_group("several processes", "Under srun or mpirun, none of these is needed.")

@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-from latent_ood.errors import InputError
+from latent_ood.errors import InputError, as_typed
 
 MOST_UNPACKED_BYTES = 2**34
 _SILENT_SECONDS = 30  # after which a host is given up
@@ -99,7 +99,7 @@ MSTAR_PLACE = "AFRL's Sensor Data Management System (https://www.sdms.afrl.af.mi
 
 
 def download_command(name: str, out: Path | str) -> str:
-    return f"python -m latent_ood.download {name} --out={shlex.quote(str(out))}"
+    return f"{as_typed('download')} {name} --out={shlex.quote(str(out))}"
 
 
 def download(name: str, out: Path, url: str = "") -> None:
