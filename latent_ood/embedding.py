@@ -8,7 +8,8 @@ import numpy as np
 
 from latent_ood.devices import is_jax, pytree
 from latent_ood.errors import InputError
-from latent_ood.kernels.arrays import Array, full_precision
+from latent_ood.kernels.arrays import Array
+from latent_ood.kernels.compiling import compiled, taken
 from latent_ood.kernels.rows import map_rows
 
 ROLES = ("ids", "labels", "groups", "logits", "features")  # what a file's arrays or columns can be
@@ -23,8 +24,12 @@ class Head(NamedTuple):
     bias: Array
 
     def __call__(self, features: Array) -> Array:
-        with full_precision(features):
-            return features @ self.weights + self.bias
+        return _affine(features, self.weights, self.bias)
+
+
+@compiled
+def _affine(features: Array, weights: Array, bias: Array) -> Array:
+    return features @ weights + bias
 
 
 class PackedModel(NamedTuple):
@@ -100,6 +105,11 @@ class Embedding:
     def has_logits(self) -> bool:
         return self.logits is not None or self.head is not None
 
+    @property
+    def logit_count(self) -> int:
+        """It is 0 if there are neither logits nor a head."""
+        return self.logits.shape[1] if self.logits is not None else 0 if self.head is None else len(self.head.bias)
+
     def labelled(self) -> "Embedding":
         """The rows that have a label; all of them if there are no labels."""
         return self if self.labels is None or self.unlabelled is None else self[~self.unlabelled]
@@ -117,10 +127,11 @@ class Embedding:
     def __getitem__(self, rows: Any) -> "Embedding":
         chosen = np.atleast_1d(np.arange(len(self))[rows])
 
-        def taken(arrays: list[Array]) -> Array:
-            return arrays[0][chosen] if is_jax(arrays[0]) else map_rows(np.asarray, np.asarray(arrays[0]), chosen)
+        def part(arrays: list[Array]) -> Array:
+            [whole] = arrays
+            return taken(whole, chosen) if is_jax(whole) else map_rows(np.asarray, np.asarray(whole), chosen)
 
-        return combine([self], taken)
+        return combine([self], part)
 
 
 def combine(parts: Sequence[Embedding], join: Callable[[list[Array]], Array]) -> Embedding:

@@ -3,10 +3,11 @@
 import functools
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy  # noqa: F401 - loads the BLAS that the controller must find
 from threadpoolctl import ThreadpoolController
@@ -17,6 +18,9 @@ Result = TypeVar("Result")
 # Both are process-wide, so one caller at a time may claim each.
 _blas_is_ours, _cores_are_ours = threading.Lock(), threading.Lock()
 _controller = functools.cache(ThreadpoolController)
+_pool = functools.cache(ThreadPoolExecutor)  # starting threads takes longer than a small job
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 def usable_cores() -> int:
@@ -37,12 +41,38 @@ def plain_blas() -> Iterator[None]:
 
 
 def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """`map` on a thread a core. Inside another such call it is a plain loop."""
+    """`map` on a thread a core, which raises the earliest item's error. Inside another such call it is a plain loop."""
     workers = min(usable_cores(), len(items))
     if workers < 2 or not _cores_are_ours.acquire(blocking=False):
         return list(map(function, items))
     try:
-        with plain_blas(), ThreadPoolExecutor(workers) as pool:
-            return list(pool.map(function, items))
+        with plain_blas():
+            return _shared_out(function, items, workers)
     finally:
         _cores_are_ours.release()
+
+
+def _shared_out(function: Callable[[Item], Result], items: Sequence[Item], workers: int) -> list[Result]:
+    """The caller is one of the workers, and each takes the next item when it is free."""
+    results: list[Any] = [None] * len(items)
+    waiting, errors = iter(range(len(items))), dict[int, Exception]()
+
+    def work() -> None:
+        try:
+            for place in waiting:
+                results[place] = function(items[place])
+        except Exception as error:
+            errors[place] = error
+        finally:
+            deque(waiting, maxlen=0)  # after an error or Ctrl-C, the others find nothing left
+
+    others = [_pool(usable_cores()).submit(work) for _ in range(workers - 1)]
+    try:
+        work()
+    finally:
+        wait(begun := [other for other in others if not other.cancel()])
+    for other in begun:
+        other.result()
+    if errors:
+        raise errors[min(errors)]
+    return results

@@ -177,4 +177,4 @@ def _classes_to_calibrate(reference: Embedding, settings: Settings) -> tuple[Any
         labelled = reference.labelled()
         names, _, means = class_means(unit_rows(labelled.features), labelled.labels)
         return names, Index(means.astype(np.float32))
-    return settings.classes or range(reference[:0].need("logits").shape[1]), None
+    return settings.classes or range(reference.logit_count), None

@@ -37,6 +37,7 @@ def for_verdicts(
     """
     is_conformal = settings.threshold_rule == "conformal"
     rows, model = split.items if is_conformal else split.reference, split.reference.model
+    rows = replace(rows, logits=rows.need("logits")) if rows.has_logits else rows  # once, if the head must give them
     is_ours = has_own_classes(settings) and model is not None and model.description["published"]
     is_unseen = is_conformal and bool(is_given or rows.seen is not None or is_ours)
     labels, names, are_columns = held_out_labels(rows, settings.classes)

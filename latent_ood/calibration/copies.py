@@ -11,7 +11,7 @@ import numpy as np
 
 from latent_ood.calibration.nearness import Points, connected, near_sets, runs
 from latent_ood.embedding import Embedding
-from latent_ood.kernels.rows import row_identities
+from latent_ood.kernels.identities import row_identities
 from latent_ood.parallel import plain_blas
 
 # If a smaller share of the rows have copies, they raise the false-alarm rate by no more than about that share.

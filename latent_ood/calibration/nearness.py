@@ -9,9 +9,10 @@ from functools import cache, cached_property, partial
 import numpy as np
 
 from latent_ood.devices import is_jax
-from latent_ood.kernels.arrays import Array, full_precision
+from latent_ood.kernels.arrays import Array, namespace
+from latent_ood.kernels.compiling import compiled, taken
 from latent_ood.kernels.knn import Index
-from latent_ood.kernels.rows import blocks, map_rows, sampled_rows, squared_norms, unit_rows
+from latent_ood.kernels.rows import blocks, magnitudes, map_rows, sampled_rows, squared_norms, unit_rows
 from latent_ood.parallel import in_parallel
 
 _WIDTH = 64  # of the random projection in which rows are compared
@@ -25,42 +26,60 @@ _BLOCK_ROWS = 2048
 class Points:
     """The rows of some matrices in turn, as a detector tells them apart: by direction, or else column by column.
 
-    They are made on demand, so that data with no copies is never held whole.
+    The host makes them on demand, so that data with no copies is never held whole. A device makes and keeps them all.
     """
 
     def __init__(self, matrices: list[Array], by_direction: bool) -> None:
+        directions = _directions(matrices[0].shape[1])
+        self._frame = (None, directions) if by_direction else _by_columns(matrices[0], directions)
+        self._of: Callable[[Array], Array] = lambda rows: _projected(rows, *self._frame)
+        if any(map(is_jax, matrices)):
+            matrices, self._of = [_joined(*map(self._of, matrices))], lambda points: points
         self._matrices, self._ends = matrices, np.cumsum([len(rows) for rows in matrices])
-        sample = np.asarray(matrices[0][:: 1 + len(matrices[0]) // 256])
-        self._projection, self._center = _projection(sample.shape[1]), None if by_direction else sample[0]
-        if not by_direction:
-            spread = sample.std(0, float)
-            self._projection = (self._projection / np.where(spread > 0, spread, np.inf)[:, None]).astype(sample.dtype)
 
     def __len__(self) -> int:
         return int(self._ends[-1])
 
     def __getitem__(self, numbers: np.ndarray) -> np.ndarray:
         owners, flat = np.searchsorted(self._ends, numbers.ravel(), "right"), numbers.ravel()
-        found = np.empty((len(flat), self._projection.shape[1]), np.float32)
+        found = np.empty((len(flat), self._frame[1].shape[1]), np.float32)
         for owner, (rows, end) in enumerate(zip(self._matrices, self._ends, strict=True)):
-            found[owners == owner] = self._of(np.asarray(rows[flat[owners == owner] - end]))
+            found[owners == owner] = self._of(taken(rows, flat[owners == owner] - end))
         return found.reshape(*numbers.shape, -1)
 
-    def by_block(self, function: Callable[[np.ndarray], np.ndarray]) -> list[np.ndarray]:
-        parts = [(x, part) for x in self._matrices for part in blocks(len(x), len(x) if is_jax(x) else _BLOCK_ROWS)]
-        return in_parallel(lambda pair: function(self._of(pair[0][pair[1]])), parts)
+    def by_block(self, function: Callable[[Array], Array]) -> list[Array]:
+        if is_jax(self._matrices[0]):
+            return [function(self._matrices[0])]
+        parts = [rows[part] for rows in self._matrices for part in blocks(len(rows), _BLOCK_ROWS)]
+        return in_parallel(lambda block: function(self._of(block)), parts)
 
     @cached_property
     def whole(self) -> np.ndarray:
         return np.concatenate(self.by_block(np.asarray))
 
-    def _of(self, rows: Array) -> np.ndarray:
-        with full_precision(rows), np.errstate(all="ignore"):
-            points = np.asarray((rows if self._center is None else rows - self._center) @ self._projection)
-        points = unit_rows(points) if self._center is None else points
-        if not squared_norms(points).max(initial=0) < _FARTHEST**2:
-            points = np.fmax(np.fmin(points, _FARTHEST), -_FARTHEST)
-        return points.astype(np.float32, copy=False)
+
+@compiled
+def _by_columns(rows: Array, directions: Array) -> tuple[Array, Array]:
+    """An origin, and directions in which each column counts by its own spread."""
+    xp, sample = namespace(rows), rows[:: 1 + len(rows) // 256]
+    units = magnitudes(sample.T)[:, 0]  # in which squares neither overflow nor vanish
+    spread = units * (sample / units - sample[0] / units).std(0)
+    return sample[0], (directions / xp.where(spread > 0, spread, xp.inf)[:, None]).astype(sample.dtype)
+
+
+@compiled
+def _projected(rows: Array, center: Array | None, directions: Array) -> Array:
+    with np.errstate(all="ignore"):
+        points = unit_rows(rows @ directions) if center is None else (rows - center) @ directions
+    if is_jax(points) or not squared_norms(points).max(initial=0) < _FARTHEST**2:
+        xp = namespace(points)
+        points = xp.fmax(xp.fmin(points, _FARTHEST), -_FARTHEST)
+    return points.astype(np.float32, copy=False)
+
+
+@compiled
+def _joined(*parts: Array) -> Array:
+    return namespace(*parts).concat(parts)
 
 
 def near_sets(points: Points, count: int, least_share: float) -> np.ndarray | None:
@@ -70,10 +89,9 @@ def near_sets(points: Points, count: int, least_share: float) -> np.ndarray | No
         return None
     for size, least in ((_DRAWN, least_share / 2), (5 * _DRAWN, least_share)):
         drawn = points[len(points) - 1 - rng.choice(count, min(size, count), replace=False)]
-        floors = (
-            squared_norms(drawn) * (1 - 1e-5) - radii(drawn).astype(np.float32) ** 2
-        ) / 2  # with room for the product's rounding
-        within = np.sum(points.by_block(partial(_counts_above, drawn, floors)), 0)
+        # With room for the product's rounding.
+        floors = (squared_norms(drawn) * (1 - 1e-5) - radii(drawn).astype(np.float32) ** 2) / 2
+        within = sum(map(np.asarray, points.by_block(partial(_counts_above, drawn, floors))))
         if (within > 1).mean() < least:  # each is near itself
             return None
     sets = np.arange(len(points))
@@ -86,10 +104,11 @@ def near_sets(points: Points, count: int, least_share: float) -> np.ndarray | No
         sets = leaders[merged][index]
 
 
-def _counts_above(drawn: np.ndarray, floors: np.ndarray, block: np.ndarray) -> np.ndarray:
-    scores = drawn @ block.T
-    scores -= squared_norms(block) / 2
-    return np.bincount(np.flatnonzero(scores > floors[:, None]) // len(block), minlength=len(drawn))
+@compiled
+def _counts_above(drawn: Array, floors: Array, block: Array) -> Array:
+    scores = block @ drawn.T
+    scores -= squared_norms(block)[:, None] / 2
+    return namespace(block).ones(len(block), np.float32) @ (scores > floors).astype(np.float32)
 
 
 def runs(points: Points, fewest: int) -> np.ndarray | None:
@@ -114,7 +133,7 @@ def runs(points: Points, fewest: int) -> np.ndarray | None:
 
 
 @cache
-def _projection(width: int) -> np.ndarray:
+def _directions(width: int) -> np.ndarray:
     if width <= _WIDTH:
         return np.eye(width, dtype=np.float32)
     return np.random.default_rng(0).standard_normal((width, _WIDTH), np.float32) / np.float32(width)

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from latent_ood.devices import gathered, is_jax, is_on_device, is_traced, use_jax
+from latent_ood.devices import gathered, is_jax, is_on_device, is_traced
 from latent_ood.errors import InputError
 from latent_ood.kernels.arrays import Array, namespace
+from latent_ood.kernels.compiling import compiled
 from latent_ood.kernels.rows import map_rows
 
 
@@ -34,7 +35,7 @@ def as_points(values: Array, name: str) -> Array:
         raise InputError(f"{name} must have the shape [rows, width], not {list(rows.shape)}")
     dtype = np.float32 if np.can_cast(rows.dtype, np.float32) else float
     if is_jax(rows):
-        finite = use_jax().jit(_finite_rows)(rows := rows if rows.dtype == dtype else rows.astype(dtype))
+        finite = _finite_rows(rows := rows if rows.dtype == dtype else rows.astype(dtype))
         if not is_traced(finite) and not (finite := np.asarray(finite)).all():
             raise InputError(f"{name} has NaN or infinity in row {finite.argmin()}")
         return rows
@@ -48,6 +49,7 @@ def as_points(values: Array, name: str) -> Array:
     return rows
 
 
+@compiled
 def _finite_rows(rows: Array) -> Array:
     return namespace(rows).isfinite(rows).all(1)
 

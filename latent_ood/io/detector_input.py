@@ -35,7 +35,7 @@ def as_reference(
     record.logits, form = _logits(record, None)
     record.head = None if record.head is None else as_head(record.head, record, form)
     record.ids = np.arange(len(record)) if record.ids is None else record.ids.copy()
-    count = record[:0].need("logits").shape[1] if record.has_logits else 0
+    count = record.logit_count
     if record.labels is not None:
         record.unlabelled = unlabelled_rows(record.labels, record.classes, count)
         if record.unlabelled is not None and record.unlabelled.all():

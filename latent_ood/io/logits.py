@@ -5,6 +5,7 @@ import numpy as np
 from latent_ood.devices import is_traced
 from latent_ood.errors import InputError
 from latent_ood.kernels.arrays import Array, namespace
+from latent_ood.kernels.compiling import spaced
 
 LOGITS, PROBABILITIES, LOG_PROBABILITIES = "logits", "probabilities", "log-probabilities"
 FITTED = "fitted"  # a detector's logits come from a layer that it fitted, and those of its inputs are ignored
@@ -21,7 +22,7 @@ def form_of(matrix: Array, expected: str | None = None, name: str = "logits") ->
     to 1. A row or two of logits can come near that by chance, so they must come nearer. A lone column is a binary
     classifier's probability if thirty rows or more all lie within [0, 1].
     """
-    if is_traced(sample := matrix[:: 1 + len(matrix) // _SAMPLE]) or not len(matrix):
+    if is_traced(sample := spaced(matrix, step=1 + len(matrix) // _SAMPLE)) or not len(matrix):
         return expected or LOGITS
     sample = np.asarray(sample, float)
     are_shares = bool(sample.min() >= 0 and matrix.min() >= 0)
@@ -32,7 +33,7 @@ def form_of(matrix: Array, expected: str | None = None, name: str = "logits") ->
         return PROBABILITIES
     totals = sample.sum(1) / (1 if is_within_one else 100) if are_shares else np.exp(np.minimum(sample, 1)).sum(1)
     tolerance = min(_ROUNDING, 1e-5 ** (1 / len(np.unique(sample[:, 0]))))
-    if matrix.shape[1] == 1 or np.quantile(np.abs(totals - 1), 0.5, method="higher") > tolerance:
+    if matrix.shape[1] == 1 or np.sort(np.abs(totals - 1))[len(totals) // 2] > tolerance:
         return LOGITS
     return PROBABILITIES if are_shares else LOG_PROBABILITIES
 

@@ -10,6 +10,7 @@ import numpy as np
 from latent_ood.devices import is_jax
 from latent_ood.errors import InputError
 from latent_ood.kernels.arrays import Array, namespace, root
+from latent_ood.kernels.compiling import taken
 from latent_ood.parallel import in_parallel
 
 _BLOCK_VALUES = 2**18  # a block and its temporaries stay in a core's cache
@@ -46,7 +47,7 @@ def map_rows(
     A device takes all rows at once.
     """
     if is_jax(rows):
-        return function(rows if chosen is None else rows[chosen])
+        return function(rows if chosen is None else taken(rows, chosen))
 
     def apply(part: slice) -> np.ndarray:
         with np.errstate(all="ignore"):
@@ -111,25 +112,6 @@ def unit_rows(rows: Array) -> Array:
         return block / xp.sqrt(xp.where(squares > 0, squares, 1))[:, None]
 
     return map_rows(scaled, rows)
-
-
-def row_identities(*matrices: Array) -> list[np.ndarray]:
-    """A number for each row. Rows that are equal, in the narrowest of the types, share one; others all but never."""
-    dtype, width = min((rows.dtype for rows in matrices), key=lambda dtype: dtype.itemsize), matrices[0].shape[1]
-    factors: Any = np.random.default_rng(0).integers(1, 2**63, 2 * width, np.uint64) | np.uint64(1)
-
-    def hashed(rows: Array, step: int) -> np.ndarray:
-        bits = (np.asarray(rows[:, ::step], dtype, order="C") + 0).view(np.uint32)  # adding 0 joins 0 and -0
-        return np.einsum("ij,j->i", bits, factors[: bits.shape[1]])
-
-    # A few columns tell most rows apart, and only the rest are read whole.
-    parts = [hashed(rows, max(1, width // 4)) for rows in matrices]
-    ordered = np.sort(np.concatenate(parts))
-    if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
-        for rows, part in zip(matrices, parts, strict=True):
-            alike = np.flatnonzero(np.isin(part, repeated))
-            part[alike] = map_rows(lambda block: hashed(block, 1), rows, alike)
-    return parts
 
 
 def zero_padded(rows: np.ndarray, count: int, dtype: Any = np.float32) -> np.ndarray:
