@@ -25,7 +25,6 @@ _TABLES = {
     "shifted": whole.shifted,
     "errors": whole.errors,
     "peers": peers.alarms,
-    "speed": peers.speed,
     "example": example.example,
 }
 

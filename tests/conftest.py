@@ -81,3 +81,12 @@ def refusal(command):
         return line
 
     return run
+
+
+@pytest.fixture
+def alibi(tmp_path):
+    """A stand-in for alibi-detect's Python, which calls every batch drifted."""
+    script = "import sys\nfor _ in sys.stdin: print('true', flush=True)"
+    (python := tmp_path / "python").write_text(f"#!{sys.executable}\n{script}")
+    python.chmod(0o700)
+    return python

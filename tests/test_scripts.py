@@ -113,15 +113,34 @@ def test_benchmark(script, data, tmp_path, source):
             assert_peers_are_compared_or_skipped(case)
 
 
-@pytest.mark.parametrize("group", WITHOUT_DATA)
+@pytest.mark.parametrize("group", ["training", "gpu"])
 def test_benchmark_groups_that_read_no_data(script, tmp_path, group):
     cases = benchmarked(script, tmp_path / "out.json", group, f"--match={WITHOUT_DATA[group]}")["cases"]
     assert cases
     for case in cases:
-        if group == "features":
-            assert list(case["sides"]) == ["ours"] and case["status"] == "passed"
-        else:
-            assert_peers_are_compared_or_skipped(case)
+        assert_peers_are_compared_or_skipped(case)
+
+
+def test_benchmark_features(script, tmp_path, alibi):
+    """This checkout stands in for an earlier release."""
+    alone = benchmarked(script, tmp_path / "out.json", "features")["cases"]
+    assert len(alone) > 20 and all(list(case["sides"]) == ["ours"] for case in alone)
+    flags = f"--alibi={alibi}", f"--release={ROOT}", "--match=score, rows of .npz|assess"
+    beside = benchmarked(script, tmp_path / "out.json", "features", *flags)["cases"]
+    assert [peer.partition(",")[0] for case in beside for peer in case["ratios"]] == ["release", "alibi-detect"]
+
+
+def test_the_features_judges_refuse_other_scores_and_a_missed_drift(importable, tmp_path):
+    from benchmarks.commands import _scores_agree
+    from benchmarks.features import _all_see_drift
+
+    for name, scores in {"ours": "123", "other": "124", "short": "12"}.items():
+        (tmp_path / name).write_text("\n".join(["score", *scores]))
+    found = [
+        _scores_agree(3, {"ours": tmp_path / "ours", "release": tmp_path / x})[0] for x in ("ours", "other", "short")
+    ]
+    assert found == [True, False, False]
+    assert not _all_see_drift({"ours": True, "alibi-detect": False})[0]
 
 
 def test_check_detectors(script, data):

@@ -294,23 +294,17 @@ def test_error_probabilities_are_the_same_under_jit_and_vmap(detector):
     lowered_for_cuda(errors, detector, features, logits)
 
 
-def test_check_verdict(environment, tmp_path):
-    """A stand-in for alibi-detect's Python calls every batch drifted."""
-    (peer := tmp_path / "python").write_text(
-        f"#!{sys.executable}\nimport json, sys, numpy\nkeys = {{x.split('/')[0] for x in numpy.load(sys.argv[-2])}}\n"
-        "json.dump(dict.fromkeys(keys, {'drifted': True, 'seconds': 7}), open(sys.argv[-1], 'w'))"
-    )
-    peer.chmod(0o700)
-    words = [sys.executable, ROOT / "scripts/check_verdict.py", "--small", "--method=knn", f"--peer={peer}"]
+def test_check_verdict(environment, alibi):
+    words = [sys.executable, ROOT / "scripts/check_verdict.py", "--small", "--method=knn", f"--peer={alibi}"]
     text = subprocess.run(words, env=environment, capture_output=True, encoding="utf-8", check=True).stdout
     tables = {part.split(":")[0]: part for part in text.split("## ")[1:]}
 
     def figures(table, row):
         return np.array(re.search(rf"^{row} +([-\d. ]+)$", tables[table], re.MULTILINE)[1].split(), float)
 
-    assert len(tables) == 10 and figures("alarms", "200 rows").max() < 15 < 80 < figures("power", "CIFAR-10 +knn")[2]
+    assert len(tables) == 9 and figures("alarms", "200 rows").max() < 15 < 80 < figures("power", "CIFAR-10 +knn")[2]
     assert figures("peers", "clean")[0] < 50 and figures("peers", "clean")[1:].tolist() == [100] * 3
-    assert figures("speed", "MMD") == 7000 and figures("unknown", "CIFAR-100")[1] < 8
+    assert figures("unknown", "CIFAR-100")[1] < 8
     assert tables["example"].count("has drifted") == 1
 
 

@@ -1,24 +1,21 @@
-"""Runs alibi-detect's tests, at their defaults, on pairs of matrices. It needs no package of ours.
+"""Runs alibi-detect's tests for `bridge.py`, in a Python that has no package of ours.
 
-python alibi.py PAIRS.npz OUT.json
+Each line of input is a request in JSON: a file of rows, and the test to fit on them or none. The latest test judges
+the rows of a request that names none. Each request gets one line in answer.
 """
 
 import json
 import sys
-import time
-from pathlib import Path
 
 import numpy as np
 import torch
 from alibi_detect.cd import KSDrift, MMDDrift
 
+TESTS = {"KS": KSDrift, "MMD": lambda rows, **options: MMDDrift(rows, backend="pytorch", device="cpu", **options)}
+
 torch.manual_seed(0)
-results = {}
-with np.load(sys.argv[1]) as pairs:
-    for key in (name.removesuffix("/batch") for name in pairs if name.endswith("/batch")):
-        held_out, batch = pairs[f"{key}/held_out"], pairs[f"{key}/batch"]
-        test = MMDDrift(held_out, backend="pytorch", device="cpu") if key.startswith("MMD") else KSDrift(held_out)
-        start = time.process_time()
-        is_drift = test.predict(batch)["data"]["is_drift"]
-        results[key] = {"drifted": bool(is_drift), "seconds": time.process_time() - start}
-Path(sys.argv[2]).write_text(json.dumps(results))
+for request in map(json.loads, sys.stdin):
+    rows = np.load(request.pop("file"))
+    if name := request.pop("test", None):
+        test = TESTS[name](rows, **request)
+    print(json.dumps(None if name else bool(test.predict(rows)["data"]["is_drift"])), flush=True)
