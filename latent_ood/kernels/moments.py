@@ -14,6 +14,7 @@ from latent_ood.kernels.rows import blocks, class_members, magnitudes, squared_n
 from latent_ood.parallel import in_parallel, usable_cores
 
 _MOST_FACTORED = 16_384  # rows or columns; a square of them takes 2 GB
+_RUN = 128  # rows of one class that a device sums at once
 
 
 def mean_row(rows: Array, chosen: np.ndarray | None = None) -> Array:
@@ -30,9 +31,13 @@ def class_means(rows: Array, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray
     names, index, members = class_members(labels)
     if not is_jax(rows):
         return names, index, np.array(in_parallel(lambda chosen: mean_row(rows, chosen), members))
-    # Summed about one row of the class, or a long sum in float32 would round away how the rows differ.
-    first, sizes = rows[np.array([chosen[0] for chosen in members])], np.bincount(index)[:, None]
-    return names, index, first + namespace(rows).zeros_like(first).at[index].add(rows - first[index]) / sizes
+    # Summed about one row of the class, or a long sum in float32 would round away how the rows differ. That row also
+    # fills the class's last run. Only the runs' sums are scattered, since a GPU queues all additions to one place.
+    size = min(_RUN, len(rows) // len(names))
+    runs = [np.pad(own, (0, -len(own) % size), constant_values=own[0]).reshape(-1, size) for own in members]
+    first, owners = rows[np.array([own[0] for own in members])], np.repeat(np.arange(len(runs)), list(map(len, runs)))
+    sums = (rows[np.concatenate(runs)] - first[owners][:, None]).sum(1)
+    return names, index, first + namespace(rows).zeros_like(first).at[owners].add(sums) / np.bincount(index)[:, None]
 
 
 def typical_size(rows: Array) -> Array:
