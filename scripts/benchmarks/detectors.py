@@ -1,6 +1,6 @@
 """Fitting, calibrating and scoring, against each detector's twin in pytorch-ood, with the same settings.
 
-Four have no twin, and are timed alone.
+The methods that it lacks are timed alone.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,6 +21,8 @@ _ON_LOGITS = ("msp", "max_logit", "energy", "gen")
 _ON_FEATURES = ("knn:k=50", "mahalanobis", "mahalanobis:relative", "vim", "nnguide", "fdbd", "nci", "react", "scale")
 TWINS = (*_ON_FEATURES, *_ON_LOGITS)
 WITHOUT_TWIN = ("neco", "corp", "weiper", "adascale")
+_WITH_CLASSIFIER = "energy, with the classifier that labels bring"
+_ALONE = (*WITHOUT_TWIN, "subspace", "layered_knn", "auto", "auto, without labels", _WITH_CLASSIFIER)
 UNSHRUNK = ":shrinkage=1e-9"  # its Mahalanobis has no shrinkage, so with this ours is the same estimate
 
 
@@ -38,12 +40,17 @@ def ours(text: str, arrays: Arrays, device: str | None = None) -> Work:
 
         sets, head = jax.block_until_ready(jax.device_put((sets, head)))
     reference, calibration, queries = ({"logits" if text in _ON_LOGITS else "features": rows} for rows in sets)
-    method, options = parse_method(text)
+    method, options = parse_method(text.partition(",")[0])
     if needs_perturbed(method):  # synthetic ones, which take as long to score
         reference, calibration, queries = (lo.Embedding(rows, layers={PERTURBED: 1.1 * rows}) for rows in sets)
-    if method not in ("knn", *_ON_LOGITS):
-        labelled = {"labels": arrays["labels"], "own_classes": False}  # the twin fits no classifier either
-        options |= labelled if method == "mahalanobis" else {"head": head}
+    if method == "layered_knn":  # half of the columns stand in for the stage before the last
+        reference, calibration, queries = (lo.Embedding(x, layers={"stage": x[:, ::2].copy()}) for x in sets)
+    if method in ("mahalanobis", "subspace", "layered_knn"):
+        options |= {"labels": arrays["labels"], "own_classes": False}  # no twin fits a classifier either
+    elif text in ("auto", _WITH_CLASSIFIER):
+        options["labels"] = arrays["labels"]
+    if method not in ("knn", "mahalanobis", "subspace", "layered_knn", *_ON_LOGITS):
+        options["head"] = head
 
     def work() -> tuple[np.ndarray, np.ndarray]:
         detector = lo.fit_detector(method, reference, calibration=calibration, alpha=_ALPHA, **options)
@@ -125,6 +132,6 @@ def cases(inputs: Inputs) -> Iterator[Case]:
     for width in (256, 2048):
         load = partial(latents.load, width, inputs, latents.rectified)
         yield from twins(size := f"{load()['reference'].shape[1]} wide", load)
-        for text in WITHOUT_TWIN:
+        for text in _ALONE:
             sides = {"ours": partial(_prepared, ours, text, load, None)}
             yield Case(f"{text}, {size}", sides, partial(_ranks_agree, text))
