@@ -1,21 +1,20 @@
 """Convolution, rearranged where XLA's CPU back end or a GPU's tensor cores are slow at it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
 from latent_ood.kernels.folding import folded_kernel, pixels_to_fold
+from latent_ood.kernels.winograd import TILE, minimal_filter, transform
 
-# Pixels per product in the weight gradient, in whole images: few enough that both operands stay in cache.
-_CHUNK_PIXELS = 512
-# With this few output channels the CPU's vector units are half empty.
-_NARROW_CHANNELS = 16
-# From this many, products outweigh the additions that Winograd's algorithm trades them for.
-_WIDE_CHANNELS = 128
+# Pixels in a piece of a batch: few enough to stay in cache, and enough for an efficient product.
+_PIECE_PIXELS = 1024
+_FILTER = minimal_filter(3)
 
 Padding = tuple[tuple[int, int], ...]
 
@@ -48,86 +47,88 @@ def _folded(x: Array, kernel: Array, stride: int, padding: Padding) -> Array:
     return y.reshape(count, -1, width // stride, outputs)
 
 
-def _winograd(x: Array, kernel: Array) -> Array:
-    """F(2x2, 3x3): each 2x2 patch of the output takes 16 products, not 36."""
-    count, height, width, _ = x.shape
-    x = jnp.pad(x, ((0, 0), (1, 1 + height % 2), (1, 1 + width % 2), (0, 0)))
-
-    def of_input(d: Sequence[Array]) -> list[Array]:
-        return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
-
-    def of_kernel(g: Array) -> list[Array]:
-        return [g[0], (g[0] + g[1] + g[2]) / 2, (g[0] - g[1] + g[2]) / 2, g[2]]
-
-    def to_output(m: Sequence[Array]) -> list[Array]:
-        return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
-
-    lines = []
-    for rows, taps in zip(of_input([x[:, i : i + height : 2] for i in range(4)]), of_kernel(kernel), strict=True):
-        tiles = of_input([rows[:, :, j : j + width : 2] for j in range(4)])
-        lines.append(jnp.stack(to_output([a @ b for a, b in zip(tiles, of_kernel(taps), strict=True)]), 3))
-    patches = jnp.stack(to_output(lines), 2)
-    return patches.reshape(count, height + height % 2, width + width % 2, -1)[:, :height, :width]
+def transform_kernel(kernel: Float[Array, "3 3 c o"]) -> Float[Array, "6 6 c o"]:
+    """For `convolve_transformed`. Weights that do not change need this only once."""
+    return _on_both_axes(_FILTER.taps, kernel)
 
 
-def _forward(x: Array, kernel: Array, stride: int, padding: Padding) -> Array:
-    if stride == 1 and min(kernel.shape[2:]) >= _WIDE_CHANNELS and x.dtype == jnp.float32:
-        return _winograd(x, kernel)
-    if stride > 1 or kernel.shape[-1] > _NARROW_CHANNELS or x.shape[2] % 2:
-        return _native(x, kernel, (stride, stride), padding)
-    # A 3x4 kernel yields two neighbouring pixels at once, as twice the channels.
-    left, right = (jnp.pad(kernel, ((0, 0), pad, (0, 0), (0, 0))) for pad in ((0, 1), (1, 0)))
-    pairs = _native(x, jnp.concatenate([left, right], -1), (1, 2), padding)
-    return pairs.reshape(*x.shape[:3], -1)
+def convolve_transformed(x: Float[Array, "n h w c"], weights: Float[Array, "6 6 c o"]) -> Float[Array, "n h w o"]:
+    """At stride 1, by Winograd's algorithm."""
+    return _winograd(x, weights)[0]
+
+
+def _on_both_axes(matrix: np.ndarray, tiles: Array) -> Array:
+    wide = jnp.promote_types(tiles.dtype, jnp.float32)
+    return transform(tiles.astype(wide), matrix.astype(wide), matrix.astype(wide))
+
+
+def _rows(x: Array, index: np.ndarray) -> Array:
+    """Gathered, since XLA's transpositions are slower."""
+    return x.reshape(-1, x.shape[-1]).at[index].get(mode="promise_in_bounds")
+
+
+def _tiles(x: Array, margin: int) -> Float[Array, "a b tiles c"]:
+    x = jnp.pad(x, ((0, 0), *((margin, margin + -side % TILE) for side in x.shape[1:3]), (0, 0)))
+    places = np.arange(x.size // x.shape[-1], dtype=np.int32).reshape(x.shape[:3])
+    windows = np.lib.stride_tricks.sliding_window_view(places, (TILE + 2 * margin,) * 2, (1, 2))[:, ::TILE, ::TILE]
+    return _rows(lax.optimization_barrier(x), windows.transpose(3, 4, 0, 1, 2).reshape(*windows.shape[3:], -1))
+
+
+def _untiled(tiles: Array, count: int, height: int, width: int) -> Array:
+    places = np.arange(tiles.size // tiles.shape[-1], dtype=np.int32).reshape(TILE, TILE, count, -(-height // TILE), -1)
+    places = places.transpose(2, 3, 0, 4, 1).reshape(count, TILE * places.shape[3], -1)
+    return _rows(tiles, places[:, :height, :width])
+
+
+def _in_pieces(step: Callable, total: Array, pixels: int, *batches: Array | None) -> tuple[Array, Array]:
+    """`lax.scan` over a few images at a time."""
+    count = len(batches[0])
+    size = max(size for size in range(1, max(1, _PIECE_PIXELS // pixels) + 1) if count % size == 0)
+    return lax.scan(step, total, jax.tree.map(lambda x: x.reshape(count // size, size, *x.shape[1:]), batches))
+
+
+@jax.jit  # layers of one shape are then traced once
+def _winograd(x: Array, weights: Array, partner: Array | None = None) -> tuple[Array, Array]:
+    """Also returns the gradient for `weights`, with channels swapped, of the result's inner product with `partner`."""
+
+    def step(total: Array, piece: tuple[Array, Array | None]) -> tuple[Array, Array]:
+        inputs = _on_both_axes(_FILTER.read, _tiles(piece[0], 1))
+        if piece[1] is not None:
+            total += jnp.einsum("abto,abtc->aboc", _on_both_axes(_FILTER.write.T, _tiles(piece[1], 0)), inputs)
+        return total, _untiled(_on_both_axes(_FILTER.write, inputs @ weights), *piece[0].shape[:3]).astype(x.dtype)
+
+    total, y = _in_pieces(step, jnp.zeros_like(weights.swapaxes(2, 3)), x.shape[1] * x.shape[2], x, partner)
+    return y.reshape(*x.shape[:3], weights.shape[-1]), total
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _convolve_3x3(x: Array, kernel: Array, stride: int, padding: Padding) -> Array:
-    return _forward(x, kernel, stride, padding)
+    return _forward(x, kernel, stride, padding)[0]
 
 
-def _forward_and_inputs(x: Array, kernel: Array, stride: int, padding: Padding) -> tuple[Array, tuple[Array, Array]]:
-    return _forward(x, kernel, stride, padding), (x, kernel)
+def _forward(x: Array, kernel: Array, stride: int, padding: Padding) -> tuple[Array, tuple[Array, Array]]:
+    y = _native(x, kernel, (stride,) * 2, padding) if stride > 1 else convolve_transformed(x, transform_kernel(kernel))
+    return y, (x, kernel)
 
 
 def _backward(stride: int, padding: Padding, inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
     x, kernel = inputs
     if stride == 1:
-        x_grad = _forward(grad, kernel[::-1, ::-1].swapaxes(2, 3), 1, padding)
-    else:
-        (x_grad,) = jax.linear_transpose(lambda x: _forward(x, kernel, stride, padding), x)(grad)
+        # The gradient for `x` is a convolution of `grad`, so one transform of `grad` serves both gradients.
+        x_grad, total = _winograd(grad, transform_kernel(kernel[::-1, ::-1].swapaxes(2, 3)), x)
+        return x_grad, _on_both_axes(_FILTER.taps.T, total)[::-1, ::-1].astype(kernel.dtype)
+    (_, height, width, outputs), rows = grad.shape, 9 * x.shape[-1]
 
-    count, pixels = len(x), grad.shape[1] * grad.shape[2]
-    chunk = max(size for size in range(1, max(1, _CHUNK_PIXELS // pixels) + 1) if count % size == 0)
+    def add_taps(total: Array, piece: tuple[Array, Array]) -> tuple[Array, None]:
+        """All nine taps' gradients as one matrix product over shifted copies."""
+        padded = jnp.pad(piece[0], ((0, 0), *padding, (0, 0)))
+        shifted = [padded[:, i::stride, j::stride][:, :height, :width] for i in range(3) for j in range(3)]
+        patches = jnp.concatenate(shifted, -1).reshape(-1, rows)
+        return total + jnp.matmul(patches.T, piece[1].reshape(-1, outputs), preferred_element_type=total.dtype), None
 
-    def add_chunk(index: Array, total: Array) -> Array:
-        x_chunk, grad_chunk = (lax.dynamic_slice_in_dim(array, index * chunk, chunk) for array in (x, grad))
-        return total + _kernel_grad(x_chunk, grad_chunk, stride, padding)
-
-    kernel_grad = lax.fori_loop(0, count // chunk, add_chunk, jnp.zeros(kernel.shape, jnp.float32))
-    return x_grad, kernel_grad.astype(kernel.dtype)
-
-
-def _kernel_grad(x: Array, grad: Array, stride: int, padding: Padding) -> Array:
-    """All nine taps' gradients as one matrix product over shifted copies."""
-    (_, height, width, outputs), inputs = grad.shape, x.shape[-1]
-    if stride == 1:
-        # Shifting rows of `x` and columns of `grad` takes six copies, not nine, and a squarer product.
-        # The barriers keep each step a plain copy: fused into one, they are not vectorised.
-        x = lax.optimization_barrier(x.reshape(-1, inputs).T).reshape(inputs, -1, height, width)
-        x, grad = lax.optimization_barrier([jnp.pad(array, ((0, 0), (0, 0), (1, 1), (0, 0))) for array in (x, grad)])
-        rows = jnp.stack([x[:, :, i : i + height] for i in range(3)])
-        columns = jnp.stack([grad[:, :, 2 - j : 2 - j + width] for j in range(3)], 3)
-        rows, columns = lax.optimization_barrier((rows, columns))
-        taps = jnp.matmul(
-            rows.reshape(3 * inputs, -1), columns.reshape(-1, 3 * outputs), preferred_element_type=jnp.float32
-        )
-        return taps.reshape(3, inputs, 3, outputs).swapaxes(1, 2)
-    x = jnp.pad(x, ((0, 0), *padding, (0, 0)))
-    shifted = [x[:, i::stride, j::stride][:, :height, :width] for i in range(3) for j in range(3)]
-    patches = jnp.concatenate(shifted, -1).reshape(-1, 9 * inputs)
-    taps = jnp.matmul(patches.T, grad.reshape(-1, outputs), preferred_element_type=jnp.float32)
-    return taps.reshape(3, 3, inputs, outputs)
+    (x_grad,) = jax.linear_transpose(lambda x: _native(x, kernel, (stride,) * 2, padding), x)(grad)
+    total, _ = _in_pieces(add_taps, jnp.zeros((rows, outputs), jnp.float32), height * width, x, grad)
+    return x_grad, total.reshape(kernel.shape).astype(kernel.dtype)
 
 
-_convolve_3x3.defvjp(_forward_and_inputs, _backward)
+_convolve_3x3.defvjp(_forward, _backward)
