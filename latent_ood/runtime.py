@@ -1,6 +1,8 @@
 """Process-wide settings. Commands apply them; importing the library never does."""
 
+import atexit
 import ctypes
+import gc
 import os
 import platform
 from pathlib import Path
@@ -21,6 +23,7 @@ def configure() -> None:
     """
     reuse_freed_memory()
     share_accelerators()
+    atexit.register(gc.freeze)  # or Python ends by searching every object for cycles, which takes 0.2 s after JAX
     cache = platformdirs.user_cache_path("latent_ood") / "xla"
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ and _make_writable_folder(cache):  # or JAX warns at each program
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache)
@@ -30,6 +33,11 @@ def configure() -> None:
     # A seed a core is faster than all cores on one seed: these convolutions are too small to share out.
     if "device_count" not in os.environ.get("XLA_FLAGS", ""):
         os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(min(usable_cores(), _MAX_CPU_DEVICES)))
+
+
+def collect_rarely() -> None:
+    """For a short command that leaves no arrays in cycles. Imports make many objects, and nearly all of them last."""
+    gc.set_threshold(50_000)
 
 
 def _make_writable_folder(folder: Path) -> bool:

@@ -85,6 +85,25 @@ def compared(
     return _run(plan, chosen, resamples, seed)
 
 
+def require_enough(
+    reference: Embedding, unseen: Embedding | None, outliers: Mapping[str, Embedding] | None, alpha: float
+) -> None:
+    """Refuses what `compared` would for the labels and the numbers of rows alone. Each record has its `groups`."""
+    alpha = checked_alpha(alpha)
+    if outliers is None:
+        _leaving_classes_out(reference, unseen, Settings("knn", alpha, "conformal"), 0)
+        return
+    for name, record in outliers.items():
+        with named_as(name):
+            _require_outliers(record)
+    rounds.round_of(reference, unseen, {}, alpha, [0])
+
+
+def _require_outliers(record: Embedding) -> None:
+    if (count := rounds.item_count(record)) < rounds.FEWEST_ITEMS:
+        raise InputError(f"a set of outliers needs {rounds.FEWEST_ITEMS} independent rows, not {count}")
+
+
 def chosen_methods(methods: Any) -> dict[str, Any]:
     """By their names in the table. "all" stands for ours, and so does naming none of ours."""
     if not isinstance(methods, Mapping):
@@ -127,8 +146,7 @@ def _against(
         with named_as(name):
             record = _like(reference, settings, rows)
             record = rounds.with_items(record, first) if len(record) else replace(record, groups=np.empty(0, int))
-            if (count := rounds.item_count(record)) < rounds.FEWEST_ITEMS:
-                raise InputError(f"a set of outliers needs {rounds.FEWEST_ITEMS} independent rows, not {count}")
+            _require_outliers(record)
         sets[str(name)], first = record, first + len(record)
     if not sets:
         raise InputError("outliers holds no set; leave it out to test on the reference's own classes")

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
 from latent_ood.calibration.scales import Scales
 from latent_ood.detectors import find_method
@@ -52,6 +51,8 @@ def require_free(folder: Path) -> None:
 
 
 def write(folder: Path, parts: Parts) -> None:
+    from filelock import FileLock  # slow to import, and reading takes no lock
+
     require_free(folder)
     data, existed, numbers = folder / f"arrays-{secrets.token_hex(4)}", folder.exists(), itertools.count()
     small: dict[str, np.ndarray] = {}

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from latent_ood.api.comparison import chosen_methods, compared
+from latent_ood.api.comparison import chosen_methods, compared, require_enough
 from latent_ood.api.comparison_table import Comparison
 from latent_ood.detectors import METHODS, needs_perturbed
+from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
 from latent_ood.files import replacing, spreadsheet_text
 from latent_ood.io.feature_files import read_head
@@ -35,8 +36,16 @@ def compare(
     options = {key: flags.pop(key) for key in ("alpha", "classes", "own_classes")}
     options["head"] = None if head is None else read_head(head)
     perturbed = any(needs_perturbed(x) for x in methods if x != "all")  # only on request, as it takes so long
-    data = read_all(reference, calibration, outliers, table, perturbed=perturbed, **flags)
-    sets = dict(zip(_short_names(outliers), data.others, strict=True)) or None
+    names = _short_names(outliers)
+
+    def require(stand_ins: dict[str, Embedding]) -> None:
+        if reference in stand_ins and (calibration is None or calibration in stand_ins):
+            given = {name: stand_ins[x] for name, x in zip(names, outliers, strict=True) if x in stand_ins}
+            unseen = None if calibration is None else stand_ins[calibration]
+            require_enough(stand_ins[reference], unseen, given if outliers else None, options["alpha"])
+
+    data = read_all(reference, calibration, outliers, table, require, perturbed=perturbed, **flags)
+    sets = dict(zip(names, data.others, strict=True)) or None
     found = compared(data.reference, outliers=sets, calibration=data.calibration, methods=methods, **options)
     for name in found.left_out:
         if data.is_of_images and not perturbed and name in METHODS and needs_perturbed(name):

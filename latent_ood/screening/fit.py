@@ -1,16 +1,24 @@
 """From a reference on disk to a detector."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from latent_ood.api.detector import Detector
-from latent_ood.api.fitting import checked_method, fit_detector
+from latent_ood.api.fitting import checked_alpha, checked_method, fit_detector
+from latent_ood.calibration.held_out import held_out_part
+from latent_ood.calibration.thresholds import ConformalScale, algorithm1_threshold, calibration_size
 from latent_ood.detectors import find_method, knn, needs_perturbed
+from latent_ood.embedding import Embedding
+from latent_ood.errors import InputError
 from latent_ood.io.detector_folder import require_free
 from latent_ood.io.detector_input import has_own_classes
 from latent_ood.io.feature_files import read_head
+from latent_ood.io.labels import unlabelled_rows
 from latent_ood.screening.inputs import TableOptions
 from latent_ood.screening.reference import read_all
 
@@ -34,7 +42,22 @@ def fit(
     options |= {key: flags.pop(key) for key in ("alpha", "classes", "per_class", "threshold_rule", "own_classes")}
     options["head"] = None if head is None else read_head(head)
     flags["perturbed"] = needs_perturbed(method)
-    record, held_out, _, is_of_images = read_all(reference, calibration, [], table, **flags)
+    alpha = checked_alpha(options["alpha"])
+
+    def require_enough(stand_ins: dict[str, Embedding]) -> None:
+        if (rows := stand_ins.get(calibration or reference)) is None:
+            return
+        if options["threshold_rule"] == "algorithm1":
+            algorithm1_threshold(np.zeros(len(rows)), alpha)
+        elif calibration is not None:
+            ConformalScale.of(np.zeros(len(rows))).threshold(alpha)
+        else:
+            with warnings.catch_warnings(action="ignore"):  # the fit itself gives them
+                held_out_part(rows, alpha, 0, False, None)
+        if options["per_class"] and reference in stand_ins:
+            _require_enough_for_each(stand_ins[reference].labels, len(rows), alpha)
+
+    record, held_out, _, is_of_images = read_all(reference, calibration, [], table, require_enough, **flags)
     detector = fit_detector(method, record, calibration=held_out, **options)
     notes: dict[str, Any] = detector.attached.notes | {"table": asdict(table), "columns": record.described}
     if is_of_images:
@@ -42,6 +65,17 @@ def fit(
     gallery = knn.fit(record) | {"ids": record.ids} if is_of_images and not hasattr(find_method(name), "search") else {}
     replace(detector, attached=replace(detector.attached, notes=notes, gallery=gallery)).save(out)
     return [*filter(None, [record.described]), *_summary(detector, calibration is not None, out)]
+
+
+def _require_enough_for_each(labels: np.ndarray | None, count: int, alpha: float) -> None:
+    """Rows count for the class that they are assigned, so only their total is known in advance."""
+    names = np.unique([] if labels is None else labels)
+    classes = len(names) - np.count_nonzero(unlabelled_rows(names))
+    if count < classes * (needed := calibration_size(alpha)):
+        raise InputError(
+            f"alpha={alpha} needs at least {needed} independent calibration items of each of {classes} classes, "
+            f"and there are {count} images in all"
+        )
 
 
 def _summary(detector: Detector, has_calibration: bool, out: Path) -> Iterator[str]:

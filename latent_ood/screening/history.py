@@ -8,8 +8,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from latent_ood.errors import InputError
 from latent_ood.screening.outputs import HISTORY, HISTORY_PAGE, Kind, json_text
 from latent_ood.screening.summary import Summary
@@ -31,6 +29,8 @@ def files_of(folder: Path) -> dict[Kind, Path]:
 @contextmanager
 def opened(folder: Path) -> Iterator[list[Entry]]:
     """The batches so far. Other processes wait until the block ends, so that no look is lost or numbered twice."""
+    from filelock import FileLock  # slow to import
+
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".history.lock"):
         yield read(folder)

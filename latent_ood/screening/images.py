@@ -6,11 +6,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from latent_ood.embedding import Embedding
-from latent_ood.io.batches import Piece, as_batch
-from latent_ood.io.images import PhotoPreprocessing, find_levels
-from latent_ood.io.listing import Listing
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a command on features does not wait for Pillow or JAX
+    from latent_ood.io.batches import Piece
+    from latent_ood.io.listing import Listing
     from latent_ood.trained.model import TrainedModel
 
 DEFAULT_MODEL = "facebook/dinov2-small"  # docs/backbones.md has the measurements
@@ -18,9 +17,10 @@ DEFAULT_CLASSIFIER = "microsoft/resnet-50"  # for a method that needs the networ
 
 
 def model_for(
-    reference: Listing | None, source: str | None, views: int | None, perturbed: bool = False, **choice: Any
+    reference: "Listing | None", source: str | None, views: int | None, perturbed: bool = False, **choice: Any
 ) -> "TrainedModel":
     """`choice` is `load_model`'s. Levels that it leaves open are those of the reference."""
+    from latent_ood.io.images import PhotoPreprocessing, find_levels
     from latent_ood.trained.loading import load_model
 
     if source is None:
@@ -34,9 +34,11 @@ def model_for(
 
 
 def embedded(
-    model: "TrainedModel", listing: Listing, title: str, skip_unreadable: bool = False
-) -> Iterator[tuple[Embedding, Piece]]:
+    model: "TrainedModel", listing: "Listing", title: str, skip_unreadable: bool = False
+) -> Iterator[tuple[Embedding, "Piece"]]:
     from tqdm import tqdm
+
+    from latent_ood.io.batches import as_batch
 
     bands = set[int]()
     with tqdm(desc=title, total=len(listing.ids), unit="img", disable=None, leave=False) as progress:

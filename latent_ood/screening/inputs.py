@@ -3,14 +3,17 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
-from latent_ood.io.decoding import image_suffixes
+from latent_ood.files import as_path
 from latent_ood.io.feature_files import FEATURE_SUFFIXES, read_features
-from latent_ood.io.listing import Listing, existing_path, list_images
+
+if TYPE_CHECKING:
+    from latent_ood.io.listing import Listing
 
 
 @dataclass(frozen=True)
@@ -36,18 +39,25 @@ class TableOptions:
 def holds_features(source: str) -> bool:
     if source.startswith("tfds:"):
         return False
+    if (path := as_path(source)).suffix.lower() in FEATURE_SUFFIXES and path.exists() and not path.is_dir():
+        return True
+    from latent_ood.io.decoding import image_suffixes  # a file of features does not wait for Pillow
+    from latent_ood.io.listing import existing_path
+
     if (path := existing_path(source)).is_dir():
         if any(file.suffix.lower() in image_suffixes() for file in path.rglob("*")):
             return False  # a Parquet file beside images is their metadata
         from latent_ood.io.parquet_table import parquet_parts
 
         return bool(parquet_parts(path))
-    if (suffix := path.suffix.lower()) not in FEATURE_SUFFIXES and suffix not in (*image_suffixes(), ".zip"):
+    if path.suffix.lower() not in (*image_suffixes(), ".zip"):
         raise InputError(f"{source} is not a folder, a zip or an image, and features are {', '.join(FEATURE_SUFFIXES)}")
-    return suffix in FEATURE_SUFFIXES
+    return False
 
 
-def listed(source: str) -> Listing:
+def listed(source: str) -> "Listing":
+    from latent_ood.io.listing import list_images
+
     listing = list_images(source)
     if listing.skipped:
         print(f"note: {listing.skipped} files in {source} are not images, and are left out", file=sys.stderr)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from latent_ood.detectors.scoring import Decisions
 from latent_ood.errors import InputError
 from latent_ood.files import replacing, spreadsheet_text
-from latent_ood.io.decoding import image_suffixes
 from latent_ood.io.feature_files import BINARY_SUFFIXES
 
 Columns = dict[str, list[Any]]  # of scores.csv
@@ -49,8 +48,7 @@ def require_free_outputs(outputs: Mapping[Kind, Path], inputs: Sequence[Path]) -
             raise InputError(f"{path} is a folder or an input; choose another file to write")
         if (file := next(filter(Path.exists, path.resolve().parents))).is_file():
             raise InputError(f"{kind.flag} needs {file} to be a folder, and it is a file")
-        suffix = path.suffix.lower()
-        if suffix not in (".csv", ".html", ".json") and suffix in (*image_suffixes(), *BINARY_SUFFIXES, ".zip"):
+        if (suffix := path.suffix.lower()) not in (".csv", ".html", ".json") and suffix in _suffixes_of_inputs():
             raise InputError(f"{path} is named like an input, and {kind.flag} writes a {kind.name}")
         if path.is_file():
             with path.open("rb") as opened:
@@ -58,6 +56,12 @@ def require_free_outputs(outputs: Mapping[Kind, Path], inputs: Sequence[Path]) -
                     raise InputError(
                         f"{path} exists, and is not an earlier {kind.name}; choose another {kind.flag}, or delete it"
                     )
+
+
+def _suffixes_of_inputs() -> tuple[str, ...]:
+    from latent_ood.io.decoding import image_suffixes  # the usual outputs do not wait for Pillow
+
+    return *image_suffixes(), *BINARY_SUFFIXES, ".zip"
 
 
 def json_text(kind: Kind, fields: Mapping[str, Any]) -> str:

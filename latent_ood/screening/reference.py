@@ -1,6 +1,6 @@
 """Reading a reference and the sets that go with it, each image through the one model, once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -24,13 +24,19 @@ def read_all(
     calibration: str | None,
     others: Sequence[str],
     table: TableOptions,
+    require_enough: Callable[[dict[str, Embedding]], None],
     model: str | None,
     **choice: Any,
 ) -> Sets:
-    """`choice` is `model_for`'s. All paths are listed before any is embedded, so a wrong one costs no time."""
+    """`choice` is `model_for`'s. All paths are listed before any is embedded, so a wrong one costs no time.
+
+    Nor do too few images. `require_enough` gets a stand-in for each path of images: its labels, on rows that are all
+    distinct and unseen. What it refuses of that, it would refuse of the images.
+    """
     listings = {x: listed(x) for x in (reference, calibration, *others) if x is not None and not holds_features(x)}
     if listings and reference not in listings and not model:  # the default would be another network than theirs
         raise InputError(f"{next(iter(listings))} holds images, so give --model: the network that made {reference}")
+    require_enough({source: _stand_in(len(own.ids), own.labels) for source, own in listings.items()})
     trained = model_for(listings.get(reference), model, **choice) if model or listings else None
     if trained and not trained.published and calibration is None:
         if trained.trained_on is None:
@@ -52,3 +58,7 @@ def read_all(
     record = read(reference)
     held_out = None if calibration is None else read(calibration, record)
     return Sets(record, held_out, [read(source, record, labelled=False) for source in others], reference in listings)
+
+
+def _stand_in(count: int, labels: list[str] | None) -> Embedding:
+    return Embedding(np.zeros((count, 1)), labels=labels and np.array(labels), groups=np.arange(count))

@@ -9,7 +9,6 @@ import numpy as np
 
 from latent_ood.api.detector import Detector, load_detector
 from latent_ood.errors import InputError
-from latent_ood.io.listing import list_images
 from latent_ood.screening import history as histories
 from latent_ood.screening.inputs import TableOptions, holds_features
 from latent_ood.screening.outputs import (
@@ -106,6 +105,7 @@ def _illustrations(
     detector: Detector, batch: Screened, summary: Summary, columns: Columns, images: Path | None, reference: str | None
 ) -> tuple[dict[str, Any], list[str]]:
     """With notes on the pictures that are missing."""
+    from latent_ood.io.listing import list_images
     from latent_ood.report.pictures import among, below
     from latent_ood.report.verdict import illustrations
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,12 +12,14 @@ from latent_ood.detectors.common import State
 from latent_ood.detectors.scoring import Decisions
 from latent_ood.embedding import Embedding, combine
 from latent_ood.errors import InputError
-from latent_ood.io.listing import Listing
 from latent_ood.kernels.rows import sampled_rows
 from latent_ood.screening.images import embedded
 from latent_ood.screening.inputs import TableOptions, holds_features, listed
 from latent_ood.screening.outputs import Columns
 from latent_ood.verdict.rows import Rows
+
+if TYPE_CHECKING:
+    from latent_ood.io.listing import Listing
 
 _MOST_SAMPLED = 5000
 
@@ -34,7 +36,7 @@ class Screened(NamedTuple):
     sample: Embedding  # random rows, checked
     sampled: np.ndarray  # their places
     digest: str  # of the rows' values, whatever their names, labels and order; empty unless it was asked for
-    listing: Listing | None  # if the inputs are images
+    listing: "Listing | None"  # if the inputs are images
     errors: dict[int, str]  # why each of the others could not be read, by its place in the listing
 
 
