@@ -58,21 +58,39 @@ class Static:
 @pytree
 @dataclass
 class Embedding:
-    """What a network makes of some images, a row each.
+    """What a network makes of n images, a row each. `embed` returns one, and you can make one from your own arrays.
 
-    As a pytree, its leaves are the features, logits and layers. The rest is static, so `jit` compiles again for a
-    record with other labels or ids.
+    Indexing it takes rows, and `np.asarray` of it is the features. As a pytree, its leaves are the features, logits and
+    layers. The rest is static, so `jit` compiles again for a record with other labels or ids. The fields that are not
+    listed here are the library's own.
+
+    Attributes:
+        features: [n, width], the latent: the last layer's input.
+        logits: [n, classes], or None.
+        layers: a dict of [n, width] arrays by name, such as the stages' outputs averaged over space.
+        labels: [n], or None. `embed` takes them from class folders.
+        groups: [n], or None. Rows of one group, such as copies of one image, are not independent.
+        ids: [n], or None. `embed` gives the files' paths.
+        head: the last layer's (weights, bias), if it is linear.
+        classes: the logits' names, in order.
+        model: the network and its preprocessing, which a detector that is fitted on the record saves.
+
+    Example:
+        >>> record = lo.Embedding(np.ones((5, 8)), layers={"early": np.ones((5, 4))}, labels=np.arange(5))
+        >>> part = record[3:]
+        >>> len(part), part.layers["early"].shape, part.labels.tolist()
+        (2, (2, 4), [3, 4])
     """
 
-    features: Array  # the latent: the last layer's input
+    features: Array
     logits: Array = None
-    layers: dict[str, Array] = field(default_factory=dict)  # stages' outputs, averaged over space
+    layers: dict[str, Array] = field(default_factory=dict)
     labels: Any = None
-    groups: Any = None  # rows of one group, such as copies of one image, are not independent
+    groups: Any = None
     ids: Any = None
     seen: Any = None  # whether the network trained on each image
     head: Any = field(default=None, repr=False)
-    classes: Any = field(default=None, repr=False)  # names, in the order of the logits
+    classes: Any = field(default=None, repr=False)
     columns: Any = field(default=None, repr=False)  # the features' names, if they came from a table
     model: PackedModel | None = field(default=None, repr=False)
     logit_columns: Any = field(default=None, repr=False)
@@ -115,7 +133,21 @@ class Embedding:
         return self if self.labels is None or self.unlabelled is None else self[~self.unlabelled]
 
     def need(self, name: str) -> Any:
-        """The features, logits, labels, head or a layer, by name. The head stands in for missing logits."""
+        """One part of the record, for a detector that cannot do without it. The head stands in for missing logits.
+
+        Args:
+            name: "features", "logits", "labels", "head", or a layer's name.
+
+        Returns:
+            That part: [n, width] for features and layers, [n, classes] for logits, and [n] for labels.
+
+        Raises:
+            InputError: if the record lacks it. The message lists what the record has.
+
+        Example:
+            >>> lo.Embedding(np.ones((5, 8)), logits=np.ones((5, 3))).need("logits").shape
+            (5, 3)
+        """
         if name == "logits" and self.logits is None and self.head is not None:
             return map_rows(self.head, self.need("features"), least=256)
         present = self.matrices() | {key: x for key in ("labels", "head") if (x := getattr(self, key)) is not None}

@@ -7,7 +7,15 @@ from pathlib import Path
 
 
 class InputError(ValueError):
-    """A bad argument, setting or file. The message is one line and names the cause."""
+    """A bad argument, setting or file. It is a `ValueError`, and its message is one line that names the cause.
+
+    Example:
+        >>> try:
+        ...     lo.kth_neighbor_distance([[0.0, 0.0]], [[1.0, 2.0, 3.0]], k=1)
+        ... except lo.InputError as error:
+        ...     print(error)
+        queries are 2 wide, but the reference is 3 wide
+    """
 
 
 @contextmanager

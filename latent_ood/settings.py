@@ -28,7 +28,23 @@ def config_names() -> list[str]:
 
 
 def load_config(name: str) -> ConfigDict:
-    """Loads `NAME[:ARG]` from the shipped configs, or `FILE.py[:ARG]`, by calling its `get_config`."""
+    """Loads a config by calling its `get_config`. A config file is code, so give only one that you trust.
+
+    Args:
+        name: a shipped config as "NAME" or "NAME:ARG", or your own as "FILE.py" or "FILE.py:ARG".
+
+    Returns:
+        A `ConfigDict`, with a default for each key that the file does not set.
+
+    Raises:
+        InputError: if there is no such config, or its code fails.
+
+    Example:
+        >>> from latent_ood.settings import load_config
+        >>> config = load_config("cifar10_cpu")
+        >>> config.study, config.train.epochs
+        ('benchmark', 15)
+    """
     if ".py" in name:
         stem, _, argument = name.rpartition(".py")
         path = Path(stem + ".py")

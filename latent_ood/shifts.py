@@ -107,7 +107,26 @@ def changed(change: Callable[..., Array], images: np.ndarray, strength: float, s
 
 
 def shifted(images: np.ndarray, kind: str, level: int, seed: int = 0) -> np.ndarray:
-    """`images` [n, height, width, channels] under one of `SHIFTS`, at a level from 1 to 4."""
+    """Applies a synthetic distribution shift to images.
+
+    Args:
+        images: [n, height, width, channels], in [-1, 1].
+        kind: noise, speckle, blur, gain, gamma, translation, rotation, occlusion or resolution.
+        level: the strength, from 1 to 4.
+        seed: of the shift's random draws.
+
+    Returns:
+        The shifted images, in the same shape and range.
+
+    Raises:
+        InputError: if the kind or the level is unknown, or the images have another shape or range.
+
+    Example:
+        >>> from latent_ood.shifts import shifted
+        >>> darker = shifted(np.ones((1, 32, 32, 3)), "gain", level=3)  # halves the brightness
+        >>> darker.shape, float(darker.max())
+        ((1, 32, 32, 3), 0.0)
+    """
     if kind not in SHIFTS or level not in LEVELS:
         raise InputError(f"no shift {kind!r} at level {level!r}; levels are 1 to 4, and kinds {', '.join(SHIFTS)}")
     if np.ndim(images) != 4 or not np.abs(images).max(initial=0) <= 1 + 1e-6:

@@ -26,7 +26,20 @@ class Batch(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """A fraction, and its 90% interval if the estimator has one."""
+    """What `estimate_accuracy` returns: a fraction, and its 90% interval if the estimator has one.
+
+    Attributes:
+        value: the estimated accuracy. From `dispersion` it is a score, and not an accuracy.
+        low: the interval's lower end, or None.
+        high: its upper end, or None.
+
+    Example:
+        >>> labels = np.arange(500) % 5
+        >>> source, new = 2 * np.eye(5)[labels] + np.random.default_rng(0).normal(size=(2, 500, 5))
+        >>> estimate = lo.estimate_accuracy(new, source, labels, method="confidence")
+        >>> round(estimate.value, 1), estimate.low
+        (0.8, None)
+    """
 
     value: float
     low: float | None = None

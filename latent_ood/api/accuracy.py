@@ -32,16 +32,33 @@ def estimate_accuracy(
     class_shares: ArrayLike | Mapping | None = None,
     method: str | None = None,
 ) -> Estimate:
-    """How accurate a classifier probably is on unlabelled rows: `.value`, and a 90% interval from `.low` to `.high`.
+    """Estimates how accurate a classifier is on unlabelled rows, from a labelled source. Each side needs 30 rows.
 
     Args:
         logits: [n, classes], a binary classifier's [n], or [seeds, n, classes]. The estimate is for the first seed.
             Probabilities and their logarithms serve as well.
-        source_logits, source_labels: of in-distribution data that the classifier did not train on.
-        features, source_features: the first seed's latents, [rows, width].
+        source_logits: like `logits`, of m rows of in-distribution data that the classifier did not train on.
+        source_labels: [m]. Rows labelled -1 are left out.
+        features: [n, width], the first seed's latents.
+        source_features: [m, width], the same for the source.
         classes: the logits' names, unless labels are column numbers or sort into the logits' order.
         class_shares: of the true classes among the n rows, if known: one for each column, or a dict by class.
         method: geometry (the default), or one with no interval: confidence, atc, agreement, cot, dispersion.
+
+    Returns:
+        An `Estimate`: `.value`, and a 90% interval from `.low` to `.high`. The interval is empirical, not a guarantee.
+
+    Raises:
+        InputError: if the method is unknown, shapes disagree, a side has too few rows, or a value is not finite.
+
+    Example:
+        >>> rng, labels = np.random.default_rng(0), np.arange(1000) % 10
+        >>> means = rng.normal(size=(10, 32))
+        >>> source, noisy = (means[labels] + noise * rng.normal(size=(1000, 32)) for noise in (1.5, 2.5))
+        >>> estimate = lo.estimate_accuracy(noisy @ means.T, source @ means.T, labels, noisy, source)
+        >>> truth = float(np.mean((noisy @ means.T).argmax(1) == labels))
+        >>> estimate.low < truth < estimate.high
+        True
     """
     method = method or "geometry"
     if method not in ESTIMATORS:

@@ -16,15 +16,23 @@ class Comparison:
     """What `compare_detectors` finds on a dataset. Figures are fractions, and `print` shows the command's table.
 
     Attributes:
-        table: a row a detector, the best first. `auroc`, `detected` and `false_alarms` each have a 95% interval, `_low`
-            to `_high`. `fit_seconds` is for one fit, `score_seconds` for 1,000 rows. `is_behind_best` is whether the
-            gap to the first row is real.
-        differences: a row for each pair (better, worse): the `difference` in AUROC, `low`, `high`, `p_value` and
+        table: a DataFrame with a row for each detector, the best first. `auroc`, `detected` and `false_alarms` each
+            have a 95% interval, `_low` to `_high`. `fit_seconds` is for one fit, `score_seconds` for 1,000 rows.
+            `is_behind_best` is whether the gap to the first row is real.
+        differences: a row for each pair (better, worse), with the `difference` in AUROC, `low`, `high`, `p_value` and
             `is_real`. They allow for the number of pairs.
         by_outliers: the AUROC against each set of outliers, or each left-out class.
         left_out: why each missing detector is missing.
+        alpha: the false-alarm rate that the thresholds were set for.
         notes: how the rows were used, in sentences.
         is_fair: false if the left-out classes are the model's own. The table then says little about real outliers.
+
+    Example:
+        >>> rng = np.random.default_rng(0)
+        >>> known, wide = rng.normal(size=(600, 8)), 3 * rng.normal(size=(200, 8))
+        >>> found = lo.compare_detectors(known, outliers=wide, methods=["knn", "mahalanobis", "msp"])
+        >>> found.table.is_behind_best.to_dict(), list(found.left_out)
+        ({'mahalanobis': False, 'knn': True}, ['msp'])
     """
 
     table: "pd.DataFrame"
@@ -37,7 +45,15 @@ class Comparison:
 
     @property
     def best(self) -> str | None:
-        """The detector with the highest AUROC, if the test was fair."""
+        """The name of the detector with the highest AUROC, or None if the test was not fair.
+
+        Example:
+            >>> rng = np.random.default_rng(0)
+            >>> known, wide = rng.normal(size=(600, 8)), 3 * rng.normal(size=(200, 8))
+            >>> found = lo.compare_detectors(known, outliers=wide, methods=["knn", "mahalanobis"])
+            >>> lo.fit_detector(found.best, known).method
+            'mahalanobis'
+        """
         return str(self.table.index[0]) if self.is_fair else None
 
     def __repr__(self) -> str:

@@ -30,11 +30,18 @@ from latent_ood.verdict.rows import Rows
 @pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class Detector:
-    """Made by `fit_detector` or `load_detector`. Its methods take features or a record, and `logits=` if needed.
+    """A method, fitted and calibrated. `fit_detector` and `load_detector` make one.
 
     It is a pytree, and `score`, `p_value`, `is_outlier` and `decide` work under `jit` and `vmap`. JAX arrays in give
     JAX arrays out, on their devices. Traced values cannot be checked, so there a row with NaN or infinity scores
     infinity, and is an outlier.
+
+    Example:
+        >>> import jax
+        >>> detector = lo.fit_detector("mahalanobis", np.random.default_rng(0).normal(size=(500, 2)))
+        >>> screen = jax.jit(lambda detector, rows: detector.is_outlier(rows))
+        >>> screen(detector, np.array([[0.0, 0.0], [9.0, 9.0]])).tolist()
+        [False, True]
     """
 
     settings: Settings
@@ -59,48 +66,166 @@ class Detector:
 
     @property
     def method(self) -> str:
+        """The method's name, without its options.
+
+        Example:
+            >>> lo.fit_detector("knn:k=5", np.random.default_rng(0).normal(size=(500, 8))).method
+            'knn'
+        """
         return self.settings.method.removeprefix(OWN)
 
     @property
     def alpha(self) -> float:
+        """The false-alarm rate that the threshold was set for.
+
+        Example:
+            >>> lo.fit_detector("knn", np.random.default_rng(0).normal(size=(500, 8))).alpha
+            0.01
+        """
         return self.settings.alpha
 
     @property
     def threshold(self) -> Any:
-        """A score above it is an outlier. With thresholds per class, a dict by class."""
+        """A score above it is an outlier. With thresholds per class, it is a dict by class.
+
+        Example:
+            >>> detector = lo.fit_detector("mahalanobis", np.random.default_rng(0).normal(size=(500, 2)))
+            >>> (detector.score([[0.0, 0.0], [9.0, 9.0]]) > detector.threshold).tolist()
+            [False, True]
+        """
         limits, names = self.fitted.scales.limits, self.settings.threshold_classes
         each = limits.T if is_traced(limits) or limits.ndim > 1 else limits.tolist()
         return each[0] if names is None else dict(zip(names, each, strict=True))
 
     @property
     def held_out_accuracy(self) -> float | None:
-        """Of the classifier that was fitted to the reference's labels, on the calibration rows; None if none was."""
+        """Of the classifier that was fitted to the reference's labels, on the calibration rows; None if none was.
+
+        Example:
+            >>> labels = np.arange(600) % 3
+            >>> features = np.random.default_rng(0).normal(size=(600, 8)) + 10 * np.eye(8)[labels]
+            >>> lo.fit_detector("knn", features, labels=labels).held_out_accuracy
+            1.0
+        """
         return self.attached.notes.get("classifier", {}).get("accuracy")
 
     @property
     def relies_on(self) -> str | None:
-        """A sentence on what `auto` chose to rely on. It is None for a method that chooses nothing."""
+        """A sentence on what `auto` chose to rely on. It is None for a method that chooses nothing.
+
+        Example:
+            >>> lo.fit_detector("auto", np.random.default_rng(0).normal(size=(500, 8))).relies_on
+            "auto relies on the Mahalanobis distance of the columns, on a row's length, ..."
+        """
         module = find_method(self.settings.method)
         return module.describe(self.fitted.state) if hasattr(module, "describe") else None
 
     def score(self, features: Any = None, *, logits: Any = None) -> Array:
-        """One score a row; larger is more outlying. It works under `grad` too, with a slope of 0 at distance 0."""
+        """Scores each row. Larger is more outlying. It works under `grad` too, with a slope of 0 at distance 0.
+
+        Args:
+            features: [n, width], a DataFrame, a dict, or the record that `embed` returns. A vector is one row.
+            logits: [n, classes], if the method reads them, and neither `features` nor a head gives them.
+
+        Returns:
+            [n] floats.
+
+        Raises:
+            InputError: if the rows are not as wide as the reference's, lack something that the method reads, or hold a
+                value that is not finite.
+
+        Example:
+            >>> detector = lo.fit_detector("mahalanobis", np.random.default_rng(0).normal(size=(500, 2)))
+            >>> usual, unusual = detector.score([[0.0, 0.0], [9.0, 9.0]])
+            >>> bool(usual < unusual)
+            True
+        """
         return self._answer(features, logits, "score").score
 
     def p_value(self, features: Any = None, *, logits: Any = None) -> Array:
-        """The conformal p-value: for data like the calibration's, at most p with probability at most p."""
+        """The conformal p-value: for data like the calibration's, it is at most p with probability at most p.
+
+        Args:
+            features: [n, width], or anything else that `score` takes.
+            logits: [n, classes], as for `score`.
+
+        Returns:
+            [n] fractions. With m calibration rows, none is below 1 / (m + 1).
+
+        Raises:
+            InputError: as `score` does.
+
+        Example:
+            >>> rng = np.random.default_rng(0)
+            >>> train, validation = rng.normal(size=(500, 2)), rng.normal(size=(99, 2))
+            >>> detector = lo.fit_detector("mahalanobis", train, calibration=validation)
+            >>> detector.p_value([[9.0, 9.0]]).round(2)
+            array([0.01])
+        """
         return self._answer(features, logits, "p_value").p_value
 
     def is_outlier(self, features: Any = None, *, logits: Any = None) -> Array:
-        """Whether each row's score is above its threshold."""
+        """Whether each row's score is above its threshold.
+
+        Args:
+            features: [n, width], or anything else that `score` takes.
+            logits: [n, classes], as for `score`.
+
+        Returns:
+            [n] booleans. Of rows like the calibration's, at most the share `alpha` are true, in expectation.
+
+        Raises:
+            InputError: as `score` does.
+
+        Example:
+            >>> detector = lo.fit_detector("mahalanobis", np.random.default_rng(0).normal(size=(500, 2)))
+            >>> detector.is_outlier([[0.0, 0.0], [9.0, 9.0]]).tolist()
+            [False, True]
+        """
         return self._answer(features, logits, "is_outlier").is_outlier
 
     def decide(self, features: Any = None, *, logits: Any = None) -> Decisions:
-        """All that the detector can say of each row, from one pass. Under `jit`, numbers stand in for text."""
+        """All that the detector can say of each row, from one pass. Under `jit`, numbers stand in for text.
+
+        Args:
+            features: [n, width], or anything else that `score` takes.
+            logits: [n, classes], as for `score`.
+
+        Returns:
+            `Decisions`, in which each field is [n] or None.
+
+        Raises:
+            InputError: as `score` does.
+
+        Example:
+            >>> features = np.random.default_rng(0).normal(size=(600, 2)) + np.repeat([[9, 0], [0, 9]], 300, axis=0)
+            >>> detector = lo.fit_detector("mahalanobis", features, labels=["cat"] * 300 + ["dog"] * 300)
+            >>> decisions = detector.decide([[9.0, 0.0], [0.0, 30.0]])
+            >>> decisions.predicted_class.tolist(), decisions.is_outlier.tolist()
+            (['cat', 'dog'], [False, True])
+        """
         return self._answer(features, logits, *Decisions._fields)
 
     def discoveries(self, features: Any = None, *, logits: Any = None, fdr: float = 0.1) -> Array:
-        """Flags rows of a batch so that, in expectation, at most the share `fdr` of the flags are false alarms."""
+        """Flags rows of a batch so that, in expectation, at most the share `fdr` of the flags are false alarms.
+
+        Args:
+            features: [n, width], or anything else that `score` takes. It cannot be called under `jit`.
+            logits: [n, classes], as for `score`.
+            fdr: the false-discovery rate, between 0 and 1.
+
+        Returns:
+            [n] booleans, by Benjamini and Hochberg's rule.
+
+        Raises:
+            InputError: as `score` does, if there are too few calibration rows for anything to be flagged, or if the
+                threshold is Algorithm 1's.
+
+        Example:
+            >>> detector = lo.fit_detector("mahalanobis", np.random.default_rng(0).normal(size=(500, 2)))
+            >>> detector.discoveries([[0.0, 0.0], [0.5, 0.5], [9.0, 9.0]], fdr=0.1).tolist()
+            [False, False, True]
+        """
         p_values = as_array(self.decisions_of(self.checked(features, logits), ("p_value",)).p_value, "features")
         return placed_like(self.discoveries_among(p_values, fdr), _first_jax_array(features, logits))
 
@@ -108,10 +233,29 @@ class Detector:
         """A verdict on a batch: whether it has drifted, how much is unfamiliar, and how accurate the model is on it.
 
         Args:
-            features, logits: as for `score`. It cannot be called under `jit`.
-            labels: if there are any, the true accuracy stands beside the estimate, which never reads them.
+            features: [n, width], or anything else that `score` takes.
+            logits: [n, classes], as for `score`.
+            labels: [n]. If there are any, the true accuracy stands beside the estimate, which never reads them.
                 A row with none has -1, NaN or None.
-            groups: a name for each row. Rows of one group, such as frames of a clip, count as one piece of evidence.
+            groups: [n], a name for each row. Rows of one group, such as frames of a clip, count as one piece of
+                evidence.
+
+        Returns:
+            A `Verdict`, which prints as sentences.
+
+        Raises:
+            InputError: as `score` does, if the batch is empty, or under `jit`, `vmap` or `grad`.
+
+        Example:
+            >>> rng = np.random.default_rng(0)
+            >>> detector = lo.fit_detector("mahalanobis", rng.normal(size=(2000, 8)))
+            >>> batch = rng.normal(size=(200, 8))
+            >>> detector.assess(batch).drifted
+            False
+            >>> batch[:60] += 5
+            >>> verdict = detector.assess(batch)
+            >>> verdict.drifted, round(verdict.unfamiliar_share.value, 1)
+            (True, 0.3)
         """
         given = {"logits": logits, "labels": labels, "groups": groups}
         record = as_record(features, True, self.settings.columns or (), gaps=True, **given)
@@ -138,7 +282,20 @@ class Detector:
         return discoveries(p_values, fdr, self.fitted.scales.most_items)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a folder that appears, or replaces an earlier detector, only once it is whole."""
+        """Writes a folder that appears, or replaces an earlier detector, only once it is whole.
+
+        Args:
+            path: a new or empty folder, or an earlier detector's.
+
+        Raises:
+            InputError: if the folder holds other files, or a detector of your own holds more than arrays and plain
+                values.
+
+        Example:
+            >>> lo.fit_detector("knn", np.random.default_rng(0).normal(size=(500, 8))).save("detector")
+            >>> lo.load_detector("detector").method
+            'knn'
+        """
         if self.settings.has_model and self.attached.model is None:
             raise InputError("this detector left its model behind when it passed through JAX; save the original")
         self._require_single()
@@ -244,7 +401,21 @@ def _named(numbers: Array, names: Any) -> Array:
 def load_detector(path: str | os.PathLike[str], method: Any = None) -> Detector:
     """Opens what `Detector.save` or `detect fit` wrote. It runs no code from the folder, nor any that it names.
 
-    So a detector of your own needs its `method` again, itself or as "FILE.py:NAME". It must score as it did.
+    Args:
+        path: the detector's folder.
+        method: for a detector of your own, its code again: itself, or as "FILE.py:NAME".
+
+    Returns:
+        The `Detector`.
+
+    Raises:
+        InputError: if the folder holds no detector, a damaged one, or one of a newer format; or if your own method is
+            not given, or does not score as it did.
+
+    Example:
+        >>> lo.fit_detector("mahalanobis", np.random.default_rng(0).normal(size=(500, 2))).save("detector")
+        >>> lo.load_detector("detector").is_outlier([[0.0, 0.0], [9.0, 9.0]]).tolist()
+        [False, True]
     """
     detector = Detector(*detector_folder.read(as_path(path)))
     name, fitted = detector.method, detector.fitted

@@ -43,8 +43,12 @@ def kth_neighbor_distance(
         [m], or [m, len(k)] for several k, within 1e-4 relative or 1e-6 absolute of float64 arithmetic. It is a JAX
         array, on their devices, if the queries or the reference are.
 
-    >>> kth_neighbor_distance([[0.0, 0.0]], [[3.0, 4.0], [0.0, 1.0]], k=(1, 2)).tolist()
-    [[1.0, 5.0]]
+    Raises:
+        InputError: if the widths differ, a rank is beyond the reference's rows, or a value is not finite.
+
+    Example:
+        >>> lo.kth_neighbor_distance([[0.0, 0.0]], [[3.0, 4.0], [0.0, 1.0]], k=(1, 2)).tolist()
+        [[1.0, 5.0]]
     """
     rows, leave_out = _to_search(reference, "reference"), queries is None
     points = rows if leave_out else like_columns(_to_search(queries, "queries"), queries, reference)
@@ -76,8 +80,22 @@ def henze_penrose(first: Any, second: Any) -> float:
     """The Henze-Penrose divergence of two point sets: 0 for one distribution, 1 for separable ones.
 
     It is 1 - R (m + n) / (2 m n), clipped at 0, where R counts the edges that join the two sets in the Euclidean
-    minimum spanning tree of all points (Friedman and Rafsky). Memory grows as m + n, and time as its square,
-    so the two sets may have 100,000 rows in all.
+    minimum spanning tree of all points (Friedman and Rafsky). Memory grows as m + n, and time as its square.
+
+    Args:
+        first: [m, width].
+        second: [n, width].
+
+    Returns:
+        A number from 0 to 1.
+
+    Raises:
+        InputError: if the widths differ, a set is empty, a value is not finite, or m + n is over 100,000.
+
+    Example:
+        >>> first, second = np.random.default_rng(0).normal(size=(2, 100, 3))
+        >>> round(lo.henze_penrose(first, second + 20), 2)
+        0.99
     """
     first, second = like_columns(as_rows(first, "first"), first, second), as_rows(second, "second")
     if first.shape[1] != second.shape[1]:

@@ -50,23 +50,39 @@ def fit_detector(
     """Fits a detector that flags at most `alpha` of new in-distribution data, in expectation.
 
     Args:
-        method: a name, or a name with options as in "mahalanobis:normalize". Or your own: any object or class with
-            `fit(features)` and `score(features)`, or with `fit(reference)` and `score(state, inputs)`.
+        method: a name such as "auto", or a name with options as in "mahalanobis:normalize". Or your own: any object or
+            class with `fit(features)` and `score(features)`, or with `fit(reference)` and `score(state, inputs)`.
         features: [n, width], a DataFrame, a dict of these arguments, or the record that `embed` returns. JAX arrays on
             an accelerator are fitted there, in float32.
-        labels: a class for each row. -1 or -100 beside other classes means that the row has none.
-        logits: or probabilities or their logarithms, which the methods that need raw logits refuse.
-        groups: a name for each row. Rows of one group are held out together, and count as one. Without it, rows that
-            are near copies of each other are a group.
-        head: the last layer's (weights, bias), in Flax's layout or PyTorch's.
+        labels: [n], a class for each row. -1 or -100 beside other classes means that the row has none.
+        logits: [n, classes]. Probabilities or their logarithms serve too, except for methods that need raw logits.
+        groups: [n], a name for each row. Rows of one group are held out together, and count as one. Without it, rows
+            that are near copies of each other are a group.
+        head: the last layer's (weights, bias), with weights as [width, classes] or as [classes, width].
         calibration: like `features`, but of images that neither the network nor `features` includes. Without it, a
             fifth of the groups, or as many as `alpha` needs, is left out of the fit and used instead.
+        alpha: the false-alarm rate, between 0 and 1. It needs 1 / alpha - 1 calibration rows.
+        seed: chooses the rows that are held out.
         classes: the logits' names, if they are not the labels in sorted order.
         per_class: keeps `alpha` among the rows assigned to each class, and needs as many calibration rows in each.
-        threshold_rule: "algorithm1" takes the shift paper's threshold for `knn`, which promises no rate.
+        threshold_rule: "conformal", or "algorithm1" for the shift paper's threshold for `knn`, which promises no rate.
         own_classes: if the labels are not those of the logits or the head, or there are neither, fits a linear
             classifier to them, which takes their place. It never sees the calibration rows.
-        options: the method's own, such as `k`.
+        **options: the method's own, such as `k`.
+
+    Returns:
+        A `Detector`, which keeps its own copies of what it needs.
+
+    Raises:
+        InputError: if the method or an option is unknown, the method lacks an input that it needs, shapes disagree, a
+            value is not finite, or there are too few rows for `alpha`.
+
+    Example:
+        >>> rng = np.random.default_rng(0)
+        >>> train, validation = rng.normal(size=(500, 8)), rng.normal(size=(200, 8))
+        >>> detector = lo.fit_detector("auto", train, calibration=validation, alpha=0.05)
+        >>> detector.is_outlier(rng.normal(size=(3, 8)) + 10).tolist()
+        [True, True, True]
     """
     name, options = checked_method(method, options)
     module, alpha = find_method(name), checked_alpha(alpha)

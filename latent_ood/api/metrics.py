@@ -16,13 +16,31 @@ if TYPE_CHECKING:
 
 
 def ood_metrics(id_scores: Any, ood_scores: Any, *, resamples: int = 0, seed: int = 0) -> dict[str, float]:
-    """Rank-based figures, as fractions. They are exact under ties.
+    """How well scores tell outliers from the rest, by rank. The figures are exact under ties.
 
-    `aupr_in` and `aupr_out` are the average precision with that side as the positive one. `fpr95_id_positive` is the
-    share of OOD scores accepted where 95% of the others are; `fpr95_ood_positive` the share of in-distribution scores
-    flagged where 95% of the OOD ones are. With `resamples`, each has a 95% bootstrap interval, `_low` to `_high`.
+    It warns if the AUROC is below 0.3, since the scores may be the wrong way round. Without `resamples` it works under
+    `jit` and `vmap`, where a NaN score makes every figure NaN.
 
-    Without `resamples` it works under `jit` and `vmap`, where a NaN score makes every figure NaN.
+    Args:
+        id_scores: [n], of in-distribution inputs. Larger is more outlying.
+        ood_scores: [m], of OOD inputs.
+        resamples: if above 0, each figure gets a 95% bootstrap interval, as `auroc_low` and `auroc_high`.
+        seed: of the bootstrap's draws.
+
+    Returns:
+        A dict of fractions.
+
+        - `auroc`: the chance that an OOD score is above an in-distribution one. Ties count half.
+        - `aupr_in`, `aupr_out`: the average precision, with that side as the positive one.
+        - `fpr95_id_positive`: the share of OOD inputs accepted where 95% of in-distribution ones are.
+        - `fpr95_ood_positive`: the share of in-distribution inputs flagged where 95% of OOD ones are.
+
+    Raises:
+        InputError: if a side is empty, is not a vector, or holds NaN.
+
+    Example:
+        >>> lo.ood_metrics([0.1, 0.2, 0.3, 0.6], [0.5, 0.9])["auroc"]
+        0.875
     """
     pair = as_scores(id_scores, ood_scores, traceable=not resamples)
     if any(map(is_traced, pair)):
@@ -50,19 +68,38 @@ def compare_detectors(
 ) -> Any:
     """Compares every detector that a dataset allows, or two detectors by their scores.
 
-    `compare_detectors(features, labels=labels, outliers=others)` returns a `Comparison`, which prints as a table. It
-    takes `features`, `labels`, `logits`, `groups`, `head`, `classes`, `calibration` and `own_classes` as `fit_detector`
-    does, and:
+    Args:
+        first: the reference, as `fit_detector` takes its `features`. Or, with `second`, one detector's scores as a
+            pair: [n] of in-distribution inputs and [m] of OOD ones.
+        second: another detector's such pair, of the same inputs.
+        resamples: the number of random draws behind the intervals and tests.
+        seed: of those draws, and of the reference's split.
+        **data: with a reference, `labels`, `logits`, `groups`, `head`, `classes`, `calibration` and `own_classes` as
+            for `fit_detector`, and these:
 
-        outliers: like `features`; or several such sets, in a list or a dict by name. Without it, each class is left out
-            in turn and stands in for them.
-        methods: names and detectors of your own, in a list or a dict by name. Ours all take part unless it names some
-            and not "all".
-        alpha: the false-alarm rate that thresholds are set for (0.05).
+            - `outliers`: like the reference; or several such sets, in a list or a dict by name. Without it, each class
+              is left out in turn and stands in for them.
+            - `methods`: names and detectors of your own, in a list or a dict by name. Ours all take part unless it
+              names some and not "all".
+            - `alpha`: the false-alarm rate that thresholds are set for (0.05).
 
-    `compare_detectors(first, second)` takes two detectors' (id_scores, ood_scores) on the same inputs, and returns each
-    metric's `difference`, first less second. Its 95% interval (`low`, `high`) and two-sided `p_value` come from a
-    bootstrap that redraws inputs for both at once.
+    Returns:
+        For a reference, a `Comparison`, which prints as a table. For two pairs, a dict by the keys of `ood_metrics`.
+        Each entry has the `difference`, first less second, its 95% interval from `low` to `high`, and a two-sided
+        `p_value`. These come from a bootstrap that redraws inputs for both at once.
+
+    Raises:
+        InputError: for what `fit_detector` refuses, if there are neither outliers nor labels, or if the two pairs
+            differ in length.
+
+    Example:
+        >>> rng = np.random.default_rng(0)
+        >>> known, wide = rng.normal(size=(600, 8)), 3 * rng.normal(size=(200, 8))
+        >>> lo.compare_detectors(known, outliers=wide, methods=["knn", "mahalanobis"]).best
+        'mahalanobis'
+        >>> perfect, useless = ([0, 1, 2, 3], [4, 5]), ([0, 0, 0, 0], [0, 0])
+        >>> lo.compare_detectors(perfect, useless)["auroc"]["difference"]
+        0.5
     """
     if second is None:
         from latent_ood.api.comparison import compared

@@ -22,14 +22,30 @@ from latent_ood.kernels.rows import magnitudes, map_rows, unit_rows
 
 
 class Decisions(NamedTuple):
-    """One value an input."""
+    """What `Detector.decide` says of each of n rows. A field that the detector cannot give is None.
+
+    Attributes:
+        score: [n]. Larger is more outlying.
+        p_value: [n], the conformal p-value.
+        is_outlier: [n], whether the score is above its threshold.
+        predicted_class: [n], if there are logits.
+        nearest_reference: [n], its id or row number, from methods that find neighbours.
+        error_probability: [n], the chance that `predicted_class` is wrong, if held-out rows had labels and logits.
+
+    Example:
+        >>> rng = np.random.default_rng(0)
+        >>> train, validation = rng.normal(size=(500, 8)), rng.normal(size=(200, 8))
+        >>> decisions = lo.fit_detector("knn", train, calibration=validation).decide(train[[7, 42]] + 0.01)
+        >>> decisions.nearest_reference.tolist(), decisions.predicted_class
+        ([7, 42], None)
+    """
 
     score: Array
     p_value: Array = None
     is_outlier: Array = None
-    predicted_class: Array = None  # if there are logits
-    nearest_reference: Array = None  # its id or row number, from methods that find neighbours
-    error_probability: Array = None  # that `predicted_class` is wrong, if held-out rows had labels and logits
+    predicted_class: Array = None
+    nearest_reference: Array = None
+    error_probability: Array = None
 
 
 def fit_state(method: str, reference: Embedding, **options: Any) -> State:

@@ -73,15 +73,28 @@ def load_model(
     levels: Sequence[float] | None = None,
     module: Any = None,
 ) -> TrainedModel:
-    """Loads a seed of a workdir, a saved detector's model, or a published one by hub name or from a folder of weights.
+    """Loads a network with its preprocessing. It computes in float32, and runs no code but the `module` that you give.
 
-    A published ResNet, ViT or DINOv2 prepares images as its own files say. One with no head gives no logits.
+    Args:
+        source: a workdir, a saved detector's folder, a hub name such as "facebook/dinov2-small", or a folder of
+            published weights. A published ResNet, ViT or DINOv2 prepares images as its own files say.
+        seed: which of a workdir's seeds.
+        network: which of an open-set study's networks: subspace (the default), softmax, enn or dpn.
+        levels: the black and white of photographs, such as (0, 4095), in place of their type's.
+        module: for a model that was trained from your own Flax module, that module again: itself, or as
+            "FILE.py:NAME". It gets the arguments that it had.
 
-    `network` chooses among an open-set study's: subspace (the default), softmax, enn or dpn. `levels` are the black
-    and white of photographs, in place of their type's. It computes in float32.
+    Returns:
+        A `TrainedModel`.
 
-    A model that was trained from your own Flax module needs that `module` again, itself or as "FILE.py:NAME". It gets
-    the arguments that it had. No other code is run.
+    Raises:
+        InputError: if the source cannot be found or read, the seed is not fully trained, the architecture is not one of
+            ours, or your module is missing or has changed.
+
+    Example:
+        >>> model = lo.load_model("runs/demo", seed=0)
+        >>> model.embed(np.zeros((2, 32, 32), np.uint8)).logits.shape
+        (2, 10)
     """
     use_jax()
     path = as_path(source)

@@ -66,11 +66,24 @@ def stored_preprocessing(stored: dict[str, Any]) -> Preprocessing:
 
 @dataclass(frozen=True, eq=False)
 class TrainedModel:
+    """A network with its weights and preprocessing. `load_model` makes one.
+
+    Attributes:
+        classes: the classes' names, in the order of the logits. It is empty if the network has no head.
+        preprocessing: how a file becomes the network's input, such as its `size`.
+        views: how many of an image's turns and flips `embed` averages by default.
+
+    Example:
+        >>> model = lo.load_model("runs/demo")
+        >>> len(model.classes), model.views
+        (10, 1)
+    """
+
     network: nn.Module = field(repr=False)
     variables: Variables = field(repr=False)
-    classes: tuple[str, ...] = field(repr=False)  # in the order of the logits; none if it has no head
+    classes: tuple[str, ...] = field(repr=False)
     preprocessing: Preprocessing
-    views: int = 1  # how many of an image's turns and flips are averaged
+    views: int = 1
     pretrained: Pretrained | None = None  # what a fine-tuned network started from
     published: bool = False  # nothing in it was fine-tuned, so its own stages are the frozen ones
     trained_on: np.ndarray | None = field(default=None, repr=False)  # digests of its training images, if known
@@ -79,7 +92,15 @@ class TrainedModel:
 
     @cached_property
     def head(self) -> Head | None:
-        """The last layer, if it is linear. In a user's module, it is whichever makes the logits of the features."""
+        """The last layer as ([width, classes] weights, [classes] bias), or None if it is not linear.
+
+        In your own module, it is whichever dense layer makes the logits of the features.
+
+        Example:
+            >>> weights, bias = lo.load_model("runs/demo").head
+            >>> bias.shape
+            (10,)
+        """
         params = self.variables["params"]
         if getattr(self.network, "head", None) != "linear" or not self.classes:
             return None
@@ -103,18 +124,32 @@ class TrainedModel:
         value_range: Sequence[float] | None = None,
         perturbed: bool | None = None,
     ) -> Embedding:
-        """Features, logits and named layers, a row an image; for files, also ids and class folders as labels.
-
-        `images` is a folder, a zip, `tfds:NAME`, an array or a tensor, or any number of files, open files, arrays and
-        images of Pillow or tifffile. They hold stored pixels, and get the preprocessing of the training files.
-
-        `value_range` is the black and white of float, signed and 32-bit arrays, such as (0, 1). With (-1, 1) they are
-        the network's own input. That is the default for floats, unless they lie wholly in [0, 1] and could be either.
-
-        `perturbed=True` adds the layer "perturbed", which `adascale` needs. It takes a gradient through the network.
+        """Runs the network on images, with the preprocessing of its training files.
 
         An array of images may be traced. The record then has only features, logits and layers, which are NaN for an
         image that holds NaN or infinity.
+
+        Args:
+            images: a folder, a zip or "tfds:NAME"; an array or a tensor, as [n, height, width] or with channels last or
+                first; or any number of files, open files, arrays and images of Pillow or tifffile.
+            views: how many of an image's 4 rotations and their 4 mirror images to average. The default is the model's.
+            value_range: the black and white of float, signed and 32-bit arrays, such as (0, 1). With (-1, 1) they are
+                the network's own input. That is the default for floats, unless they lie wholly in [0, 1].
+            perturbed: adds the layer "perturbed", which `adascale` needs. It takes a gradient through the network.
+
+        Returns:
+            An `Embedding` with [n, width] features, named layers, and [n, classes] logits if the network has a head.
+            For files it also has ids, and class folders as labels.
+
+        Raises:
+            InputError: if an image cannot be read, floats in [0, 1] come with no `value_range`, or `perturbed` is asked
+                of a network with no head.
+
+        Example:
+            >>> images = np.random.default_rng(0).random((2, 32, 32))
+            >>> record = lo.load_model("runs/demo").embed(images, value_range=(0, 1))
+            >>> record.logits.shape, sorted(record.layers)
+            ((2, 10), ['stage1', 'stage2', 'stage3'])
         """
         model = self.with_options(views, perturbed)
         if is_traced(images):
@@ -130,7 +165,25 @@ class TrainedModel:
         value_range: Sequence[float] | None = None,
         perturbed: bool | None = None,
     ) -> Iterator[Embedding]:
-        """`embed` in pieces, for more images than memory holds."""
+        """`embed` in pieces, for more images than memory holds.
+
+        Args:
+            images: as for `embed`.
+            views: as for `embed`.
+            value_range: as for `embed`.
+            perturbed: as for `embed`.
+
+        Returns:
+            An iterator of `Embedding` records, which hold the images' rows in order.
+
+        Raises:
+            InputError: as `embed` does. An unreadable image raises it when its piece is reached.
+
+        Example:
+            >>> pieces = lo.load_model("runs/demo").stream(np.zeros((2, 32, 32), np.uint8))
+            >>> sum(len(piece) for piece in pieces)
+            2
+        """
         return (part for part, _ in self.with_options(views, perturbed).pieces(as_batch(images, value_range)))
 
     def pieces(self, batch: Batch, skip_unreadable: bool = False) -> Iterator[tuple[Embedding, Piece]]:
