@@ -16,10 +16,10 @@ from functools import partial
 from pathlib import Path
 
 import support
-from support import harness, machine
+from support import harness, machine, tables
 from support.inputs import CACHE, Inputs
 
-from latent_ood.files import write_json
+from latent_ood.files import write_json, write_text
 
 GROUPS = ("knn", "detectors", "training", "embedding", "features", "gpu")
 
@@ -34,6 +34,7 @@ def main() -> None:
     parser.add_argument("--release", type=Path, help="a checkout of an earlier release, to time commands against")
     parser.add_argument("--rounds", type=int, default=3, help="warm timings of each side; long cases take fewer")
     parser.add_argument("--json", type=Path, help="also write the results here, after each case")
+    parser.add_argument("--tables", type=Path, help="also write them here, as the docs' tables")
     args = parser.parse_args()
     if unknown := set(args.groups) - set(GROUPS):
         parser.error(f"no group {min(unknown)!r}")
@@ -53,6 +54,8 @@ def main() -> None:
         print(harness.described(result, facts), flush=True)
         if args.json:
             write_json(args.json, results)
+        if args.tables:
+            write_text(args.tables, tables.markdown(results["cases"]))
 
     for group in sorted(args.groups or GROUPS[:-1], key=GROUPS.index):
         module = importlib.import_module(f"benchmarks.{group}")

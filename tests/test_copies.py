@@ -1,11 +1,13 @@
 """The false-alarm rate and the power on data that holds copies which nobody has declared. All rows are synthetic."""
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 from conftest import no_warnings
 
 import latent_ood as lo
+from latent_ood.calibration.copies import find_copies
 
 ALPHA = 0.05
 
@@ -176,3 +178,16 @@ def test_both_calibrations_are_saved_with_thresholds_per_class(tmp_path):
     (detector := lo.fit_detector("mahalanobis", rows, labels=labels, alpha=0.1, per_class=True)).save(tmp_path)
     np.testing.assert_equal(lo.load_detector(tmp_path).decide(items(500, 0)), detector.decide(items(500, 0)))
     assert detector.is_outlier(items(500, 0)).mean() < 0.2
+
+
+@pytest.mark.parametrize("remembered", ["directions", "columns", None])
+def test_a_device_finds_the_copies_that_the_host_does(monkeypatch, remembered):
+    rows = frames(np.maximum(items(300, 0, 80), 0), 4, 0.01)
+    rows[1::4] = rows[::4]
+    rows[:2, 40] = 0.0, -0.0
+    monkeypatch.setenv("LATENT_OOD_SCORING", "device")
+    for place in (np.asarray, jax.device_put):
+        distinct, sets = find_copies([lo.Embedding(place(rows[:800])), lo.Embedding(place(rows[800:]))], remembered)
+        numbers = np.arange(1200)
+        np.testing.assert_array_equal(distinct, numbers - (numbers % 4 == 1))
+        np.testing.assert_array_equal(sets[0 if remembered else 800 :], (numbers // 4 * 4)[0 if remembered else 800 :])

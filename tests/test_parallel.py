@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -31,3 +33,17 @@ def test_the_first_items_error_is_raised_even_if_a_later_one_fails_sooner():
 
     with pytest.raises(IndexError, match=r"^0$"):
         parallel.in_parallel(fail, range(100))
+
+
+def test_a_forked_child_gets_threads_of_its_own():
+    program = """
+import os, threading
+from latent_ood import parallel
+parallel.usable_cores = lambda: 2
+meet = lambda: parallel.in_parallel(threading.Barrier(2).wait, [60, 60])
+meet()
+if not os.fork():
+    os._exit(sum(meet()) + 6)
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "7\n"

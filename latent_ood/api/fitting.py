@@ -174,17 +174,25 @@ def with_classifier(split: Split, settings: Settings) -> tuple[Split, Settings, 
 
 
 def _calibration(detector: Detector, split: Split) -> dict[str, np.ndarray]:
-    def scores(rows: Embedding, groups: np.ndarray | None = None) -> np.ndarray:
+    def scored(rows: Embedding) -> tuple[np.ndarray, np.ndarray]:
+        count = len(detector.settings.threshold_classes or [None])
+        strata = np.zeros(len(rows), int) if count == 1 else np.asarray(strata_of(detector.fitted, rows, count), int)
         if detector.settings.threshold_rule == "algorithm1":
-            return np.asarray(find_method(detector.method).leave_one_out(detector.fitted.state), float)
-        return ties_raised(detector.decisions_of(rows, ("score",)).score, groups)
-
-    def strata(rows: Embedding) -> np.ndarray:
-        return np.asarray(strata_of(detector.fitted, rows, len(detector.settings.threshold_classes or [None])), int)
+            return np.asarray(find_method(detector.method).leave_one_out(detector.fitted.state), float), strata
+        return detector.decisions_of(rows, ("score",)).score, strata
 
     items, rows, groups = split.items, split.rows, group_numbers(split.items)
-    by_row = {"row_scores": scores(rows), "row_strata": strata(rows)} if rows else {}
-    return {"scores": scores(items, groups), "groups": groups, "strata": strata(items)} | by_row
+    scores, strata = scored(items)
+    by_row = {}
+    if rows:
+        row_scores, row_strata = (scores, strata) if rows.features is items.features else scored(rows)
+        by_row = {"row_scores": ties_raised(row_scores), "row_strata": row_strata}
+    is_conformal = detector.settings.threshold_rule == "conformal"
+    return {
+        "scores": ties_raised(scores, groups) if is_conformal else scores,
+        "groups": groups,
+        "strata": strata,
+    } | by_row
 
 
 def _classes_to_calibrate(reference: Embedding, settings: Settings) -> tuple[Any, Index | None]:

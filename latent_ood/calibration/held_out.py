@@ -115,7 +115,7 @@ def given_part(reference: Embedding, calibration: Embedding, alpha: float, seed:
             "network trained on them, give other images. If they are like rows of tight classes, give labels",
             stacklevel=3,
         )
-    counted = calibration[usable]
+    counted = calibration if usable.all() else calibration[usable]
     if calibration.groups is None:
         counted = _counted(counted, own[usable], distinct[usable], alpha)
     if reference.groups is None:

@@ -16,7 +16,7 @@ from latent_ood.devices import is_on_device, is_traced, use_jax
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
 from latent_ood.kernels.arrays import Array, full_precision, namespace
-from latent_ood.kernels.compiling import compiled
+from latent_ood.kernels.compiling import are_finite
 from latent_ood.kernels.knn import Index
 from latent_ood.kernels.rows import magnitudes, map_rows, unit_rows
 
@@ -59,18 +59,13 @@ def fit_state(method: str, reference: Embedding, **options: Any) -> State:
                 state = compiled_fit(method, reference, options)
             else:
                 state = find_method(method).fit(reference, **options)
-        is_finite = _are_finite(*(x for x in state.values() if not isinstance(x, Index | tuple | int)))
+        is_finite = are_finite(*(x for x in state.values() if not isinstance(x, Index | tuple | int)))
         if is_traced(is_finite) or is_finite:
             return state
     except np.linalg.LinAlgError:  # NumPy's answer to such a sum
         pass
     sizes = map_rows(magnitudes, reference.need("features"))
     raise InputError(f"row {sizes.argmax()} is too large beside the others")
-
-
-@compiled
-def _are_finite(*arrays: Array) -> Array:
-    return reduce(and_, (namespace(x).isfinite(x).all() for x in arrays), True)
 
 
 def strata_of(fitted: Fitted, inputs: Embedding, count: int) -> Array:

@@ -14,7 +14,6 @@ from flax import linen as nn
 from latent_ood.devices import accelerators
 from latent_ood.embedding import PERTURBED, Embedding
 from latent_ood.experiment import cache
-from latent_ood.kernels.arrays import namespace
 from latent_ood.kernels.rows import zero_padded
 from latent_ood.models.contract import Outputs, Variables, infer
 from latent_ood.models.inference import batch_size, run_batches
@@ -30,7 +29,7 @@ class Inputs(NamedTuple):
 def embed_wave(
     models: Sequence[TrainedModel], folders: Sequence[Path], sets: Mapping[str, Inputs]
 ) -> list[dict[str, Embedding]]:
-    """For seeds of one network, each with its cache folder. On an accelerator, a seed's arrays stay on its device."""
+    """For seeds of one network, each with its cache folder. On an accelerator, a seed's arrays lie on its device."""
     grid, apply = _mapped(models[0].network, len(models))
     weights = [cache.digest(*jax.tree.leaves(model.variables)) for model in models]
 
@@ -86,10 +85,8 @@ def _run_seeds(grid: SeedGrid, apply: Callable[[np.ndarray], Outputs], inputs: n
     size, batches = max(8, batch_size(inputs.shape[1] * inputs.shape[2]) // grid.per_device), list[Outputs]()
     for start in range(0, len(inputs), size):
         batches.append(apply(grid.to_each(zero_padded(inputs[start : start + size], size, inputs.dtype))))
-        jax.block_until_ready(batches[-3:-2])  # bounds the work, and so the memory, queued on each device
-    batches = batches if accelerators() else jax.device_get(batches)
-    joined = jax.tree.map(lambda *parts: namespace(*parts).concat(parts, axis=2)[:, :, : len(inputs)], *batches)
-    return grid.apart(joined) if accelerators() else grid.unstack(joined)
+        batches[-3:-2] = jax.device_get(batches[-3:-2])  # bounds the work, and so the memory, queued on each device
+    return grid.unstack(jax.tree.map(lambda *parts: np.concatenate(parts, axis=2)[:, :, : len(inputs)], *batches))
 
 
 def _file_name(name: str) -> str:

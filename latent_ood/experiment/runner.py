@@ -27,7 +27,7 @@ from latent_ood.experiment.views import Views, plain_views
 from latent_ood.files import write_arrays, write_json
 from latent_ood.io.images import described
 from latent_ood.io.weights import load_published
-from latent_ood.kernels.arrays import namespace
+from latent_ood.kernels.compiling import are_finite
 from latent_ood.models.contract import Variables, infer
 from latent_ood.models.initial import initial_variables
 from latent_ood.models.pretrained import Pretrained
@@ -112,7 +112,7 @@ class Experiment:
         progress = tqdm(self.embedded(network, seeds, only), f"analysing {network}".strip(), len(seeds), unit="seed")
         for seed, model, found in progress:
             which, scored, is_whole = f"Seed {seed}" + (f" of the {network} network" if network else ""), [], True
-            if not all(namespace(x).isfinite(x).all() for x in jax.tree.leaves(found)):
+            if not are_finite(*jax.tree.leaves(found)):
                 self._note(f"{which} diverged, and is left out of every figure.")
                 continue
             for each in () if only else scoring.score(self.methods[network], self.data, found, model.head):
@@ -193,6 +193,7 @@ class Experiment:
     def _untrained(self, name: str) -> TrainedModel:
         network = build_network(self.config, len(self.data.classes), name, self.pretrained)
         variables = initial_variables(network, jax.random.key(0), jax.eval_shape(lambda: self._sample.inputs))
+        variables = jax.device_get(variables)  # as trained ones are, so that a device compiles nothing twice
         return TrainedModel(network, variables, self.data.classes, self.data.preprocessing, pretrained=self.pretrained)
 
     def _suitable(self, methods: list[Method]) -> list[Method]:

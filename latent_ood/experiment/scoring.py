@@ -7,12 +7,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
 from latent_ood import plugins
 from latent_ood.api.detector import Detector
 from latent_ood.api.fitting import fit_detector
 from latent_ood.detectors import METHODS
+from latent_ood.devices import accelerators
 from latent_ood.embedding import Embedding, Head, combine
 from latent_ood.errors import InputError
 from latent_ood.experiment.study import Method, Scored, StudyData
@@ -63,7 +65,9 @@ def suitable(
     def random_like(count: int) -> Embedding:
         rows = combine([sample], lambda arrays: rng.random((count, arrays[0].shape[1]), np.float32))
         logits = head(rows.features) if head else np.resize(sample.logits, (count, sample.logits.shape[1]))
-        return replace(rows, logits=logits)
+        rows = replace(rows, logits=logits)
+        # Where the real rows will lie, so that what compiles now serves them too.
+        return jax.device_put(rows, accelerators()[0]) if accelerators() else rows
 
     found, kept = {each.name: random_like(len(each)) for each in (data.reference, data.calibration)}, []
     for method in methods:

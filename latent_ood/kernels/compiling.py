@@ -1,11 +1,12 @@
 """Functions of arrays that a device runs as one program. Step by step, it would compile and start each operation."""
 
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, reduce, wraps
+from operator import and_
 from typing import Any, TypeVar
 
 from latent_ood.devices import is_jax, use_jax
-from latent_ood.kernels.arrays import Array, full_precision
+from latent_ood.kernels.arrays import Array, full_precision, namespace
 
 Result = TypeVar("Result")
 
@@ -35,3 +36,8 @@ def taken(rows: Array, chosen: Array) -> Array:
 @compiled
 def spaced(rows: Array, *, step: int) -> Array:
     return rows[::step]
+
+
+@compiled
+def are_finite(*arrays: Array) -> Array:
+    return reduce(and_, (namespace(x).isfinite(x).all() for x in arrays), True)

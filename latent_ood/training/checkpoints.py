@@ -71,14 +71,13 @@ def save(folder: Path, epoch: int, state: State) -> None:
 class BackgroundSaver:
     """Saves several seeds' states in a thread, one epoch at a time, so that the devices need not wait for the disk."""
 
-    def __init__(self, folders: Sequence[Path]) -> None:
-        self._folders = folders
+    def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
-    def start(self, epoch: int, states: Sequence[State]) -> None:
+    def start(self, folders: Sequence[Path], epoch: int, states: Sequence[State]) -> None:
         def save_all() -> None:
-            for folder, state in zip(self._folders, states, strict=True):
+            for folder, state in zip(folders, states, strict=True):
                 save(folder, epoch, state)
 
         self._wait()

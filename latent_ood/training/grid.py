@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax import Array
 
 Tree = TypeVar("Tree")
 
@@ -41,15 +40,6 @@ class SeedGrid:
         flat = jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:2]), *x.shape[2:]), jax.device_get(stacked))
         # Copies: a view of a CPU device's buffer would keep that from being donated.
         return [jax.tree.map(lambda x, i=i: np.array(x[i]), flat) for i in range(self.count)]
-
-    def apart(self, stacked: Tree) -> list[Tree]:
-        """Each seed's part, left on its device."""
-
-        def part(array: Array, seed: int) -> Array:
-            [shard] = (each for each in array.addressable_shards if each.device == self.device_of(seed))
-            return shard.data[0, seed % self.per_device]
-
-        return [jax.tree.map(lambda x, i=i: part(x, i), stacked) for i in range(self.count)]
 
     def device_of(self, place: int) -> Any:
         return self.devices[place // self.per_device]

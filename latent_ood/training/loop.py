@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -62,9 +63,8 @@ def train_seeds(
         states = [initial_state(recipe, seed, examples) for seed in (wave[:1] if epoch else wave)]
         if epoch:
             states = [checkpoints.shaped_like(stored.pop(seed), states[0], checkpoint_folder(seed)) for seed in wave]
-        with stopping.deferred() as check_stop, ExitStack() as stack:
+        with ExitStack() as stack:
             logs = [stack.enter_context(closing(ScalarLog(log_folder(seed), epoch + 1))) for seed in wave]
-            saver = stack.enter_context(closing(checkpoints.BackgroundSaver([checkpoint_folder(s) for s in wave])))
 
             def before_call(size: int) -> None:
                 check_stop()
@@ -76,12 +76,14 @@ def train_seeds(
                     own.add(epoch, scalars)
                 progress.set_postfix(loss=np.mean([scalars["loss"] for scalars in metrics]), refresh=False)
 
-            epochs = range(epoch + 1, recipe.epochs + 1)
-            return _train_epochs(trainers[len(wave)], states, epochs, checkpoint_seconds, before_call, log, saver.start)
+            epochs, save = range(epoch + 1, recipe.epochs + 1), partial(saver.start, list(map(checkpoint_folder, wave)))
+            return _train_epochs(trainers[len(wave)], states, epochs, checkpoint_seconds, before_call, log, save)
 
-    with progress:
+    # One saver for all waves, so that each trains while the last is written.
+    with progress, stopping.deferred() as check_stop, closing(checkpoints.BackgroundSaver()) as saver:
         for first_epoch, level_seeds in itertools.groupby(unfinished, key=done.__getitem__):
             for wave in waves(list(level_seeds), seeds_per_device):
+                check_stop()
                 trained |= {seed: x.variables for seed, x in zip(wave, train_wave(wave, first_epoch), strict=True)}
     return trained
 

@@ -1,19 +1,25 @@
 """The rows for a GPU, against PyTorch and pytorch-ood, on synthetic inputs on the card."""
 
 import os
+import subprocess
+import sys
+import tempfile
+import time
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
+from pathlib import Path
 
 import numpy as np
-from support.harness import Case, Work
+import pandas as pd
+import trees
+from support import ROOT
+from support.harness import FAILED, PASSED, Case, Check, Result, Work
 from support.inputs import Arrays, Inputs
 from support.machine import product_gflops
 
 import latent_ood as lo
 from benchmarks import detectors, knn, latents, training
 from latent_ood import runtime
-
-_STUDY_IMAGES = 50 * 500 * 806
 
 
 def set_environment(small: bool) -> None:
@@ -77,7 +83,7 @@ def _search_case(inputs: Inputs, device: str, n: int, m: int, width: int, k: int
     points = partial(_points, inputs, n, m, width)
     sides = {
         "ours": partial(_our_search, points, k),
-        "candidate, under jit": partial(_our_search, points, k, under_jit=True),
+        "ours, under jit": partial(_our_search, points, k, under_jit=True),
         "PyTorch": partial(_pytorch_search, points, k, device),
     }
     case = knn.case(f"{m} x {n} x {width}", sides, points, k, 2 * m * n * width)
@@ -90,14 +96,33 @@ def _training_case(small: bool, device: str) -> Case:
     ours = partial(training.ours, training.blocks(small), count, 1, epochs, whole_epochs=True)
     sides = {"ours, bfloat16": partial(ours, "bfloat16")}
     if not small:  # the training group rehearses this one
-        sides["candidate, float32"] = ours
+        sides["ours, float32"] = ours
     variables, compile_mode = training.initial_variables(training.blocks(small)), None if small else "reduce-overhead"
     sides["PyTorch"] = partial(training.pytorch, variables, count, epochs, device, compile_mode)
-    name = f"ResNet-20 training; the study is {_STUDY_IMAGES / count / epochs:.0f} times this"
-    return training.case(name, sides, count * epochs)._replace(hurried=True, limit="bfloat16_gflops")
+    return training.case("ResNet-20 training", sides, count * epochs)._replace(hurried=True, limit="bfloat16_gflops")
 
 
-def cases(inputs: Inputs) -> Iterator[Case]:
+def _study(inputs: Inputs) -> Result:
+    """The shift study's one command, from nothing compiled to its report, on synthetic chips in SAMPLE's numbers."""
+    inputs.cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=inputs.cache) as name:
+        folder = Path(name)
+        chips = trees.write_sample(folder / "sample", size=16 if inputs.small else 128)
+        # As much noise again stands in for COIL-100.
+        keys = {"data.root": chips, "train.dtype": "bfloat16", "analysis.rayleigh_count": 2 * 7200}
+        command = [sys.executable, *inputs._replace(cache=folder).train_arguments("sample", "study", keys)]
+        began = time.perf_counter()
+        subprocess.run(command, check=True, cwd=ROOT, env=os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/xla"})
+        seconds, table = (
+            time.perf_counter() - began,
+            pd.read_csv(folder / "study" / "results.csv").dropna(subset="seed"),
+        )
+    accuracies = table.query("dataset == 'test_noisy' and metric == 'mean_class_accuracy'").value
+    detail = f"{seconds:.0f} s for {len(accuracies)} seeds; the worst has an accuracy of {accuracies.min():.2f}"
+    return {"status": PASSED if accuracies.min() > 0.1 else FAILED, "detail": detail}  # which is chance
+
+
+def cases(inputs: Inputs) -> Iterator[Case | Check]:
     """The most wanted first."""
     device, (n, m, width) = ("cpu", (1200, 400, 32)) if inputs.small else ("cuda", (50_000, 10_000, 2048))
     searches = [(1_000_000, 10_000, 512, k) for k in (50, 1000)] + [(10_000, 10_000, 256, k) for k in (1, 100)]
@@ -105,3 +130,4 @@ def cases(inputs: Inputs) -> Iterator[Case]:
     for search in [(1200, 100, 32, 50)] if inputs.small else searches:
         yield _search_case(inputs, device, *search)
     yield from detectors.twins(f"{n} x {width}", partial(_drawn, inputs, latents.rectified, n, m, width), device)
+    yield Check("the whole shift study", partial(_study, inputs))

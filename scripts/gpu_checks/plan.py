@@ -44,7 +44,7 @@ def machine(small: bool) -> Check:
     return Check("machine", partial(_machine, small))
 
 
-def lanes(inputs: Inputs) -> list[list[Check] | list[Case]]:
+def lanes(inputs: Inputs) -> list[list[Check | Case]]:
     """The lanes of checks can share the card. The last lane is of timings, and needs it to itself."""
     small = inputs.small
     points = (1200, 32) if small else (40_000, 256)

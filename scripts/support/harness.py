@@ -56,7 +56,7 @@ class _Run(NamedTuple):
     answer: Any
 
 
-def _is_peer(side: str) -> bool:
+def is_peer(side: str) -> bool:
     return not side.startswith(("ours", "candidate"))
 
 
@@ -110,7 +110,7 @@ async def _measure(
     """The runs of each side that finished, and why each of the others did not."""
     unmeasured = {
         name: {"status": "skipped", "detail": f"not installed: {', '.join(absent)}"}
-        for name in filter(_is_peer, case.sides)
+        for name in filter(is_peer, case.sides)
         if (absent := machine.missing(PEERS[name.partition(",")[0]]))
     }
     runs: dict[str, list[_Run]] = {name: [] for name in case.sides if name not in unmeasured}
@@ -137,7 +137,7 @@ async def _measure(
     await take_turns(lambda name: partial(_prepare, case.sides[name]), list(runs) if case.hurried else [])
     for turn in range(1 + rounds):
         turn_began = time.monotonic()
-        await take_turns(lambda _: _timed, [name for name in runs if case.hurried and not turn and not _is_peer(name)])
+        await take_turns(lambda _: _timed, [name for name in runs if case.hurried and not turn and not is_peer(name)])
         now = time.monotonic()
         if (turn >= 2 and now - began > _LONG_SECONDS) or (turn >= 1 and deadline - now < 2 * (now - turn_began)):
             break

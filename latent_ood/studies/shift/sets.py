@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -29,3 +30,9 @@ class ShiftData(StudyData):
     @property
     def estimated(self) -> Sequence[ImageSet]:
         return self.tests
+
+    @cached_property
+    def chip_numbers(self) -> dict[str, np.ndarray]:
+        """Each set's ids as numbers in the same order, which are far quicker to compare than text."""
+        names = np.unique(np.concatenate([each.ids for each in self.sets.values()]))
+        return {name: np.searchsorted(names, each.ids) for name, each in self.sets.items()}

@@ -50,7 +50,8 @@ def seed_rows(config: ConfigDict, data: ShiftData, outcome: Outcome) -> Iterator
         yield from accuracy_rows(seed, name, outcome.predictions[name], images.labels)
     for test in data.tests:
         sides = [
-            np.asarray(outcome.embeddings[x.name].features)[_one_row_a_chip(x.ids)] for x in (test, data.reference)
+            np.asarray(outcome.embeddings[x.name].features)[_one_row_a_chip(data.chip_numbers[x.name])]
+            for x in (test, data.reference)
         ]
         size = min(*map(len, sides), config.analysis.divergence_size)
         yield Row("divergence", divergence(*(unit_rows(x[:size]) for x in sides)), seed, test.name, "henze_penrose")
@@ -67,22 +68,23 @@ def seed_rows(config: ConfigDict, data: ShiftData, outcome: Outcome) -> Iterator
 def _threshold_rows(
     analysis: ConfigDict, data: ShiftData, outcome: Outcome, scored: Scored, correct: Mapping[str, np.ndarray]
 ) -> Iterator[Row]:
-    method, threshold, scores = scored
+    (method, threshold, scores), chips = scored, data.chip_numbers
     limits = {"conformal": threshold}
     if method.k is not None:
         reference = outcome.embeddings[data.reference.name]
         limits["algorithm1"] = fit_detector("knn", reference, threshold_rule="algorithm1", **method.options).threshold
     if clean := data.clean_calibration:
-        limits["conformal_clean"] = conformal_threshold(scores[clean.name], analysis.alpha, clean.ids)
+        limits["conformal_clean"] = conformal_threshold(scores[clean.name], analysis.alpha, chips[clean.name])
     for rule, limit in limits.items():
         held_out = data.calibrations.get(rule, data.reference)
         row = Row("threshold", limit, outcome.seed, held_out.name, method.name, method.k, analysis.alpha, rule)
         yield row
         for test in data.tests:
             flagged = scores[test.name] > limit
-            if rule != "algorithm1" and (own := np.isin(test.ids, held_out.ids)).any():  # they helped to set the limit
+            own = np.isin(chips[test.name], chips[held_out.name])  # they helped to set the limit
+            if rule != "algorithm1" and own.any():
                 fair = cross_fitted_thresholds(
-                    scores[held_out.name], held_out.ids, test.ids[own], analysis.alpha, analysis.folds
+                    scores[held_out.name], chips[held_out.name], chips[test.name][own], analysis.alpha, analysis.folds
                 )
                 flagged[own] = scores[test.name][own] > fair
             for metric, value in _outlier_figures(flagged, correct.get(test.name)).items():
