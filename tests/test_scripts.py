@@ -10,6 +10,7 @@ import sys
 import time
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -85,7 +86,8 @@ def assert_peers_are_compared_or_skipped(case):
 
 
 def benchmarked(script, file, *args):
-    script("benchmark", "--small", "--rounds=1", f"--json={file}", *args)
+    script("benchmark", "--small", "--rounds=1", f"--json={file}", f"--tables={file}.md", *args)
+    assert "| Work | Ours |" in Path(f"{file}.md").read_text(encoding="utf-8")
     return json.loads(file.read_bytes())
 
 
@@ -143,6 +145,25 @@ def test_the_features_judges_refuse_other_scores_and_a_missed_drift(importable, 
     assert not _all_see_drift({"ours": True, "alibi-detect": False})[0]
 
 
+def test_the_tables_hold_each_of_our_sides_against_each_peer_at_its_fastest(importable):
+    from support.tables import markdown
+
+    def case(name, seconds, items=0, status="passed"):
+        sides = {side: {"warm_s": x, "cold_s": 2 * x, "peak_mb": 7, "card_mb": 0} for side, x in seconds.items()}
+        return {"group": "g", "name": name, "status": status, "detail": "", "sides": sides, "items": items}
+
+    times = {"ours, a": 1, "ours, b": 2, "candidate": 0.1, "Keras, quick": 3, "Keras, slow": 9}
+    lines = markdown(
+        [case("x", times, 600), case("y", {"ours": 0.0123}), case("z", times, status="failed")]
+    ).splitlines()
+    assert [line for line in lines if line.startswith(("| x", "| y", "| z"))] == [
+        "| x, a | 600 images/s | 2.00 s | 7 | Keras, quick | 200 images/s | 7 | 3.00× |",
+        "| x, b | 300 images/s | 4.00 s | 7 | Keras, quick | 200 images/s | 7 | 1.50× |",
+        "| y | 12.3 ms | 24.6 ms | 7 |",
+        "| z | failed |",
+    ]
+
+
 def test_check_detectors(script, data):
     rates, aurocs = script("check_detectors", "--small", f"--data={data}").stdout.split("AUROC")
 
@@ -171,7 +192,8 @@ def test_check_gpu(script, tmp_path):
     results = json.loads((tmp_path / "out.json").read_bytes())
     assert results["passed"] and results["data"] == "synthetic"
     assert all(any(name.startswith(f"detector {method},") for name in results["steps"]) for method in METHODS)
-    timings = [step for name, step in results["steps"].items() if name.startswith("timing")]
+    *timings, study = [step for name, step in results["steps"].items() if name.startswith("timing")]
+    assert re.fullmatch(r"\d+ s for 1 seeds; .*", study["detail"])
     assert len(timings) == 15  # training, thirteen detectors and a search
     for case in timings:
         assert_peers_are_compared_or_skipped(case)
