@@ -28,7 +28,7 @@ def keras_resnet20(blocks: int) -> Any:
     return model
 
 
-def timm_resnet50(source: str) -> Any:
+def timm_resnet(source: str) -> Any:
     """`source` is a hub name, or a folder with a narrower and shallower one's weights in timm's layout."""
     import timm
     from safetensors.torch import load_file
@@ -40,6 +40,23 @@ def timm_resnet50(source: str) -> Any:
     model = timm.create_model("resnet50", layers=depths)
     for name, tensor in model.state_dict(keep_vars=True).items():
         tensor.data = tensors[name]  # timm has no option for the stem's width, but a layer follows its weights' shape
+    return model
+
+
+def timm_dinov2(source: str) -> Any:
+    """With fused attention. `source` is DINOv2-small's name in transformers, or a folder in timm's layout."""
+    import timm
+    import torch
+
+    if Path(source).is_dir():
+        return timm.create_model(f"local-dir:{source}", pretrained=True)
+    # timm publishes the same weights for 518 pixels. Their positions are fitted to 224 as transformers fits them.
+    name = "vit_small_patch14_dinov2.lvd142m"
+    whole, model = (timm.create_model(name, pretrained=True, img_size=size) for size in (518, 224))
+    square = whole.pos_embed.data[:, 1:].mT.unflatten(2, whole.patch_embed.grid_size)
+    fitted = torch.nn.functional.interpolate(square, model.patch_embed.grid_size, mode="bicubic")
+    model.pos_embed.data[:, 1:] = fitted.flatten(2).mT
+    assert model.blocks[0].attn.fused_attn
     return model
 
 
