@@ -63,7 +63,7 @@ def test_loaded_weights_match_an_independent_forward_pass(tmp_path, layout, bott
 
 def test_the_two_sides_of_a_cut_make_the_whole(tmp_path):
     pretrained = load_published(str(write_weights(tmp_path))).pretrained
-    at_cut, layers = run_batches(pretrained.frozen_stages(4), pretrained.variables, IMAGES)
+    at_cut, layers = pretrained.frozen_stages(4)(IMAGES)
     stages, _ = torch_forward(random_tensors("timm"), IMAGES)
     assert_close(layers["frozen_stage3"], stages[2])
     assert_close(

@@ -1,7 +1,8 @@
 """Convolution, rearranged where XLA's CPU back end or a GPU's tensor cores are slow at it."""
 
-from collections.abc import Callable
-from functools import partial
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,12 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from latent_ood.kernels.folding import folded_kernel, pixels_to_fold
-from latent_ood.kernels.winograd import TILE, minimal_filter, transform
+from latent_ood.kernels.winograd import TILE, minimal_filter
 
 # Pixels in a piece of a batch: few enough to stay in cache, and enough for an efficient product.
 _PIECE_PIXELS = 1024
 _FILTER = minimal_filter(3)
+_ALL_TAPS = np.kron(_FILTER.taps, _FILTER.taps).astype(np.float32)
 
 Padding = tuple[tuple[int, int], ...]
 
@@ -48,36 +50,47 @@ def _folded(x: Array, kernel: Array, stride: int, padding: Padding) -> Array:
 
 
 def transform_kernel(kernel: Float[Array, "3 3 c o"]) -> Float[Array, "6 6 c o"]:
-    """For `convolve_transformed`. Weights that do not change need this only once."""
-    return _on_both_axes(_FILTER.taps, kernel)
+    """For `convolve_transformed`. Weights that do not change need this only once, and NumPy can do it."""
+    return (_ALL_TAPS @ kernel.reshape(9, -1)).reshape(6, 6, *kernel.shape[2:])
 
 
+@jax.jit
 def convolve_transformed(x: Float[Array, "n h w c"], weights: Float[Array, "6 6 c o"]) -> Float[Array, "n h w o"]:
     """At stride 1, by Winograd's algorithm."""
-    return _winograd(x, weights)[0]
+    return _from_tiles(_to_tiles(_FILTER.read, x) @ weights, *x.shape[:3]).astype(x.dtype)
 
 
-def _on_both_axes(matrix: np.ndarray, tiles: Array) -> Array:
-    wide = jnp.promote_types(tiles.dtype, jnp.float32)
-    return transform(tiles.astype(wide), matrix.astype(wide), matrix.astype(wide))
+def _mixed(matrix: np.ndarray, parts: Sequence[Array], axis: int) -> Array:
+    """A sum of `parts` for each row of `matrix`, along a new axis. XLA makes it one vectorised loop, slices and all."""
+    columns = matrix.astype(parts[0].dtype).T.reshape(len(parts), -1, *[1] * (parts[0].ndim - axis))
+    return reduce(operator.add, (x * jnp.expand_dims(part, axis) for x, part in zip(columns, parts, strict=True)))
 
 
-def _rows(x: Array, index: np.ndarray) -> Array:
-    """Gathered, since XLA's transpositions are slower."""
-    return x.reshape(-1, x.shape[-1]).at[index].get(mode="promise_in_bounds")
+def _to_tiles(matrix: np.ndarray, x: Float[Array, "n h w c"]) -> Float[Array, "6 6 tiles c"]:
+    """Applies `matrix` down and across each tile, with as much of a margin as it has columns for."""
+    (count, height, width, channels), window = x.shape, matrix.shape[1]
+    margin, down, across = (window - TILE) // 2, -(-height // TILE), -(-width // TILE)
+
+    def padding(side: int) -> np.ndarray:
+        return np.array([margin, -side % TILE + -margin % TILE])
+
+    def slid(cells: Array, axis: int, tiles: int) -> list[Array]:
+        return [cells[(*[slice(None)] * axis, slice(i // TILE, i // TILE + tiles), i % TILE)] for i in range(window)]
+
+    # Rows are flat wherever they can be, for long inner loops. The barriers keep XLA from merging the passes.
+    rows = lax.optimization_barrier(x).reshape(count, height, -1).astype(jnp.promote_types(x.dtype, jnp.float32))
+    rows = lax.optimization_barrier(jnp.pad(rows, ((0, 0), padding(height), channels * padding(width))))
+    rows = lax.optimization_barrier(_mixed(matrix, slid(rows.reshape(count, -1, TILE, rows.shape[2]), 1, down), 0))
+    tiles = _mixed(matrix, slid(rows.reshape(len(matrix), count * down, -1, TILE, channels), 2, across), 1)
+    return lax.optimization_barrier(tiles).reshape(len(matrix), len(matrix), -1, channels)
 
 
-def _tiles(x: Array, margin: int) -> Float[Array, "a b tiles c"]:
-    x = jnp.pad(x, ((0, 0), *((margin, margin + -side % TILE) for side in x.shape[1:3]), (0, 0)))
-    places = np.arange(x.size // x.shape[-1], dtype=np.int32).reshape(x.shape[:3])
-    windows = np.lib.stride_tricks.sliding_window_view(places, (TILE + 2 * margin,) * 2, (1, 2))[:, ::TILE, ::TILE]
-    return _rows(lax.optimization_barrier(x), windows.transpose(3, 4, 0, 1, 2).reshape(*windows.shape[3:], -1))
-
-
-def _untiled(tiles: Array, count: int, height: int, width: int) -> Array:
-    places = np.arange(tiles.size // tiles.shape[-1], dtype=np.int32).reshape(TILE, TILE, count, -(-height // TILE), -1)
-    places = places.transpose(2, 3, 0, 4, 1).reshape(count, TILE * places.shape[3], -1)
-    return _rows(tiles, places[:, :height, :width])
+def _from_tiles(tiles: Float[Array, "6 6 tiles c"], count: int, height: int, width: int) -> Float[Array, "n h w c"]:
+    """The last pass has no barrier, so that a bias and an activation join it."""
+    products, channels, across = len(tiles), tiles.shape[-1], -(-width // TILE)
+    rows = _mixed(_FILTER.write, list(tiles.reshape(products, products, -1, across * channels)), 2)
+    pixels = _mixed(_FILTER.write, list(lax.optimization_barrier(rows).reshape(products, -1, across, channels)), 2)
+    return pixels.reshape(count, -1, across * TILE, channels)[:, :height, :width]
 
 
 def _in_pieces(step: Callable, total: Array, pixels: int, *batches: Array | None) -> tuple[Array, Array]:
@@ -92,10 +105,10 @@ def _winograd(x: Array, weights: Array, partner: Array | None = None) -> tuple[A
     """Also returns the gradient for `weights`, with channels swapped, of the result's inner product with `partner`."""
 
     def step(total: Array, piece: tuple[Array, Array | None]) -> tuple[Array, Array]:
-        inputs = _on_both_axes(_FILTER.read, _tiles(piece[0], 1))
+        inputs = _to_tiles(_FILTER.read, piece[0])
         if piece[1] is not None:
-            total += jnp.einsum("abto,abtc->aboc", _on_both_axes(_FILTER.write.T, _tiles(piece[1], 0)), inputs)
-        return total, _untiled(_on_both_axes(_FILTER.write, inputs @ weights), *piece[0].shape[:3]).astype(x.dtype)
+            total += jnp.einsum("abto,abtc->aboc", _to_tiles(_FILTER.write.T, piece[1]), inputs)
+        return total, _from_tiles(inputs @ weights, *piece[0].shape[:3]).astype(x.dtype)
 
     total, y = _in_pieces(step, jnp.zeros_like(weights.swapaxes(2, 3)), x.shape[1] * x.shape[2], x, partner)
     return y.reshape(*x.shape[:3], weights.shape[-1]), total
@@ -107,7 +120,7 @@ def _convolve_3x3(x: Array, kernel: Array, stride: int, padding: Padding) -> Arr
 
 
 def _forward(x: Array, kernel: Array, stride: int, padding: Padding) -> tuple[Array, tuple[Array, Array]]:
-    y = _native(x, kernel, (stride,) * 2, padding) if stride > 1 else convolve_transformed(x, transform_kernel(kernel))
+    y = _native(x, kernel, (stride,) * 2, padding) if stride > 1 else _winograd(x, transform_kernel(kernel))[0]
     return y, (x, kernel)
 
 
@@ -116,7 +129,7 @@ def _backward(stride: int, padding: Padding, inputs: tuple[Array, Array], grad: 
     if stride == 1:
         # The gradient for `x` is a convolution of `grad`, so one transform of `grad` serves both gradients.
         x_grad, total = _winograd(grad, transform_kernel(kernel[::-1, ::-1].swapaxes(2, 3)), x)
-        return x_grad, _on_both_axes(_FILTER.taps.T, total)[::-1, ::-1].astype(kernel.dtype)
+        return x_grad, (_ALL_TAPS.T @ total.reshape(36, -1))[::-1].reshape(kernel.shape).astype(kernel.dtype)
     (_, height, width, outputs), rows = grad.shape, 9 * x.shape[-1]
 
     def add_taps(total: Array, piece: tuple[Array, Array]) -> tuple[Array, None]:

@@ -9,32 +9,73 @@ from flax import linen as nn
 from latent_ood.devices import is_traced, use_jax
 from latent_ood.kernels.rows import zero_padded
 from latent_ood.models.contract import Variables, infer
+from latent_ood.models.layers import with_transformed_kernels
+from latent_ood.parallel import in_parallel, usable_cores
 
 _apply = jax.jit(infer, static_argnames="network")
+# With a batch on every core, sharing out each of its loops as well only makes the cores wait for one another.
+_apply_on_a_core = jax.jit(
+    infer, static_argnames="network", compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+)
+
+
+def _is_cpu() -> bool:
+    return use_jax().default_backend() == "cpu"
 
 
 def batch_size(pixels: int) -> int:
-    size = int(np.clip(2**17 // pixels, 8, 64))  # stays in a CPU's cache
-    return size if use_jax().default_backend() == "cpu" else 16 * size
+    # On a CPU, few enough that the activations stay in cache, and enough to repay reading the weights.
+    return int(np.clip(2**15 // pixels, 4, 64) if _is_cpu() else 16 * np.clip(2**17 // pixels, 8, 64))
 
 
 def round_size(pixels: int) -> int:
-    """How many images of that many pixels give every device one batch."""
-    return batch_size(pixels) * jax.local_device_count()
+    """How many images of that many pixels give every core, or every accelerator, one batch."""
+    return batch_size(pixels) * (usable_cores() if _is_cpu() else jax.local_device_count())
+
+
+class Runner:
+    """A network with its variables, which are made ready at the first call and kept for the next."""
+
+    def __init__(self, network: nn.Module, variables: Variables) -> None:
+        self._network, self._variables = network, variables
+        self._ready: dict[Any, Variables] = {}  # by device
+
+    def __call__(self, inputs: Any) -> Any:
+        """Runs batches of one shape side by side, and joins their outputs. Traced inputs are one batch."""
+        use_jax()
+        if is_traced(inputs):
+            return _apply(self._network, self._variables, inputs)
+        size = batch_size(inputs.shape[1] * inputs.shape[2]) if len(inputs) != 1 else 1
+        batches = [inputs[start : start + size] for start in range(0, max(len(inputs), 1), size)]
+        with jax.core.eval_context():  # or an outer `jit` would trace it
+            outputs = (self._on_cores if _is_cpu() else self._on_accelerators)(batches, size)
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(inputs)], *outputs)
+
+    def _on_cores(self, batches: list[Any], size: int) -> list[Any]:
+        """Threads share one device, and so one program and one copy of the weights."""
+        if (device := jax.local_devices()[0]) not in self._ready:
+            self._ready[device] = jax.device_put(with_transformed_kernels(self._variables), device)
+
+        def run(batch: Any) -> Any:
+            return jax.tree.map(np.asarray, _apply_on_a_core(self._network, self._ready[device], _padded(batch, size)))
+
+        return in_parallel(run, batches)
+
+    def _on_accelerators(self, batches: list[Any], size: int) -> list[Any]:
+        devices, outputs = jax.local_devices(), list[Any]()
+        for turn, batch in enumerate(batches):
+            if (device := devices[turn % len(devices)]) not in self._ready:
+                self._ready[device] = jax.device_put(self._variables, device)
+            outputs.append(_apply(self._network, self._ready[device], _padded(batch, size)))
+            if (old := turn - 2 * len(devices)) >= 0:  # bounds the work, and so the memory, queued on each device
+                outputs[old] = jax.device_get(outputs[old])
+        return outputs
 
 
 def run_batches(network: nn.Module, variables: Variables, inputs: Any) -> Any:
-    """Deals batches of one shape to all devices in turn, and joins their outputs. Traced inputs are one batch."""
-    use_jax()
-    if is_traced(inputs):
-        return _apply(network, variables, inputs)
-    size = batch_size(inputs.shape[1] * inputs.shape[2]) if len(inputs) != 1 else 1
-    starts = range(0, max(len(inputs), 1), size)
-    copies = [jax.device_put(variables, device) for device in jax.local_devices()[: len(starts)]]
-    outputs: list[Any] = []
-    for turn, start in enumerate(starts):
-        batch = zero_padded(inputs[start : start + size], size, inputs.dtype)
-        outputs.append(_apply(network, copies[turn % len(copies)], batch))
-        if turn >= 2 * len(copies):  # bounds the work, and so the memory, queued on each device
-            outputs[turn - 2 * len(copies)] = jax.device_get(outputs[turn - 2 * len(copies)])
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(inputs)], *outputs)
+    """For variables that are used once."""
+    return Runner(network, variables)(inputs)
+
+
+def _padded(batch: Any, size: int) -> np.ndarray:
+    return zero_padded(batch, size, batch.dtype)

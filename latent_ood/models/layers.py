@@ -4,15 +4,25 @@ import math
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
+from flax import traverse_util
 from jax import Array, lax
 
 from latent_ood.kernels import batch_last
 from latent_ood.kernels.batch_norm import along, batch_norm
-from latent_ood.kernels.convolution import convolve
+from latent_ood.kernels.convolution import convolve, convolve_transformed, transform_kernel
+from latent_ood.models.contract import Variables
 
 BATCH_MOMENTS = "batch_moments"
+_TRANSFORMED = "transformed"
+
+
+def computed_once(x: Array, train: bool) -> Array:
+    """For a block's output. XLA's CPU back end would sum all of a stage's earlier branches again for each shortcut."""
+    return lax.optimization_barrier(x) if jax.default_backend() == "cpu" and not train else x
 
 
 def spatial_mean(x: Array) -> Array:
@@ -46,7 +56,10 @@ class Conv(nn.Module):
         kernel = self.param("kernel", he_normal, (self.size, self.size, x.shape[axis], *shape))
         bias = self.param("bias", nn.initializers.zeros, shape) if self.use_bias else jnp.zeros(shape)
         convolution = batch_last.convolve if self.batch_last else partial(convolve, centered=self.centered)
-        y = convolution(x, kernel.astype(x.dtype), self.stride)
+        if self.stride == 1 and self.has_variable(_TRANSFORMED, "kernel"):
+            y = convolve_transformed(x, self.get_variable(_TRANSFORMED, "kernel"))
+        else:
+            y = convolution(x, kernel.astype(x.dtype), self.stride)
         if not self.normalize:
             return y + spread(bias.astype(y.dtype))
         scale = self.param("scale", nn.initializers.ones, shape)
@@ -64,3 +77,15 @@ class Conv(nn.Module):
 
 
 TorchConv = partial(Conv, epsilon=1e-5, use_bias=False, centered=True)
+
+
+def with_transformed_kernels(variables: Variables) -> Variables:
+    """For inference on a CPU: each 3x3 `Conv` then finds its kernel ready for Winograd's algorithm."""
+    params, stats = (traverse_util.flatten_dict(variables.get(kind, {})) for kind in ("params", "batch_stats"))
+    transformed = {
+        path: transform_kernel(np.asarray(array))
+        for path, array in params.items()
+        # Flax's own convolution has no statistics beside its kernel.
+        if path[-1] == "kernel" and np.shape(array)[:-2] == (3, 3) and (*path[:-1], "variance") in stats
+    }
+    return {**variables, _TRANSFORMED: traverse_util.unflatten_dict(transformed)} if transformed else variables

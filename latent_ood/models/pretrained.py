@@ -17,6 +17,7 @@ from latent_ood.models.backbone import Backbone, FrozenStages
 from latent_ood.models.catalogue import description_of, network_from
 from latent_ood.models.contract import Variables
 from latent_ood.models.heads import keeps_last_relu
+from latent_ood.models.inference import Runner
 from latent_ood.models.resnet import ResNet
 
 
@@ -24,12 +25,13 @@ from latent_ood.models.resnet import ResNet
 class Pretrained:
     whole: Backbone  # with a linear head if any, and no cut
     variables: Variables = field(repr=False)
+    _runners: dict[int, Runner] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def network(self, num_classes: int, **options: Any) -> Backbone:
         return self.whole.clone(num_classes=num_classes, **options)
 
-    def frozen_stages(self, frozen_blocks: int) -> FrozenStages:
-        return FrozenStages(self.whole, frozen_blocks)
+    def frozen_stages(self, frozen_blocks: int) -> Runner:
+        return self._runners.setdefault(frozen_blocks, Runner(FrozenStages(self.whole, frozen_blocks), self.variables))
 
     def backbone(self, head: str) -> Variables:
         """The variables that fine-tuning under `head` starts from."""

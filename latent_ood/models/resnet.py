@@ -1,11 +1,15 @@
 """ResNet v1.5 of any depth, with PyTorch's conventions so that published weights fit."""
 
+from functools import reduce
+
+import jax
+import jax.numpy as jnp
 from flax import linen as nn
-from jax import Array
+from jax import Array, lax
 
 from latent_ood.models.backbone import Activations, Backbone
 from latent_ood.models.heads import keeps_last_relu
-from latent_ood.models.layers import TorchConv, spatial_mean
+from latent_ood.models.layers import TorchConv, computed_once, spatial_mean
 
 
 class Bottleneck(nn.Module):
@@ -27,6 +31,21 @@ def _basic_block(x: Array, train: bool, width: int, stride: int, name: str) -> A
     return y + (x if x.shape == y.shape else TorchConv(width, 1, stride, name=f"{name}_shortcut")(x, train))
 
 
+def _max_pool(x: Array) -> Array:
+    """Over 3x3 pixels, at stride 2. Of equal values the first takes the gradient, as in PyTorch."""
+    if jax.default_backend() != "cpu":
+        return nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+    # On a CPU, XLA does not vectorise a window, and does vectorise slices.
+    height, width = x.shape[1:3]
+    x = lax.optimization_barrier(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=-jnp.inf))
+    shifted = (
+        lax.slice(x, (0, i, j, 0), (len(x), i + height, j + width, x.shape[3]), (1, 2, 2, 1))
+        for i in range(3)
+        for j in range(3)
+    )
+    return reduce(lambda best, other: jnp.where(other > best, other, best), shifted)
+
+
 class ResNet(Backbone):
     """The defaults are ResNet-50. Its layers are the stages' means over space, and its features the last."""
 
@@ -39,7 +58,7 @@ class ResNet(Backbone):
         if span.start == 0:
             size, stride = (3, 1) if self.small_images else (7, 2)
             x = nn.relu(TorchConv(self.width, size, stride, name="stem")(self.normalized(x), train))
-            x = x if self.small_images else nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+            x = x if self.small_images else _max_pool(x)
         outputs, layers = [], {}
         for stage, block in self.places(span):
             width, stride, name = self.width << stage, 2 if stage and not block else 1, f"stage{stage + 1}_{block}"
@@ -48,7 +67,7 @@ class ResNet(Backbone):
             else:
                 x = _basic_block(x, train, width, stride, name)
             x = nn.relu(x) if keeps_last_relu(self.head) or (stage, block) != (3, self.depths[3] - 1) else x
-            outputs.append(x)
+            outputs.append(x := computed_once(x, train))
             if block == self.depths[stage] - 1:
                 layers[f"stage{stage + 1}"] = spatial_mean(x)
         return Activations(outputs, layers, layers.get("stage4"))

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from latent_ood.kernels import batch_last
 from latent_ood.models.contract import Outputs
 from latent_ood.models.heads import apply_head, keeps_last_relu
-from latent_ood.models.layers import Conv, spatial_mean
+from latent_ood.models.layers import Conv, computed_once, spatial_mean
 
 
 class BasicBlock(nn.Module):
@@ -40,7 +40,7 @@ class ResNet20(nn.Module):
 
     @nn.compact
     def __call__(self, images: Float[Array, "n h w c"], train: bool = False) -> Outputs:
-        last = batch_last.suits(len(images))
+        last = train and batch_last.suits(len(images))
         x = jnp.moveaxis(images.astype(self.dtype), 0, 3 if last else 0)
         x = nn.relu(Conv(self.width, batch_last=last, name="stem")(x, train))
         layers = {}
@@ -49,6 +49,7 @@ class ResNet20(nn.Module):
                 stride = 2 if stage > 0 and block == 0 else 1
                 x = BasicBlock(self.width << stage, stride, last, name=f"stage{stage + 1}_{block}")(x, train)
                 x = nn.relu(x) if keeps_last_relu(self.head) or (stage, block) != (2, self.blocks - 1) else x
+                x = computed_once(x, train)
             layers[f"stage{stage + 1}"] = x.mean((0, 1), dtype=jnp.float32).T if last else spatial_mean(x)
         x = jnp.moveaxis(x, 3 if last else 0, 0)
         count, height, width, channels = x.shape

@@ -25,7 +25,7 @@ from latent_ood.kernels.arrays import Array, namespace
 from latent_ood.kernels.sharding import over_devices
 from latent_ood.models.catalogue import description_of, network_from
 from latent_ood.models.contract import Outputs, Variables
-from latent_ood.models.inference import round_size, run_batches
+from latent_ood.models.inference import Runner, round_size
 from latent_ood.models.own import OwnNetwork
 from latent_ood.models.perturbed import Perturbed
 from latent_ood.models.pretrained import Pretrained
@@ -46,7 +46,7 @@ def frozen_view(pretrained: Pretrained | None, frozen_blocks: int, images: Array
     images = turned(images, view)
     if pretrained is None:
         return View(images, {})
-    at_cut, layers = run_batches(pretrained.frozen_stages(frozen_blocks), pretrained.variables, images)
+    at_cut, layers = pretrained.frozen_stages(frozen_blocks)(images)
     return View(images if at_cut is None else at_cut, layers)
 
 
@@ -206,9 +206,14 @@ class TrainedModel:
                 )
                 yield part, piece
 
+    @cached_property
+    def run(self) -> Runner:
+        """From the trained part's inputs to its `Outputs`."""
+        return Runner(self.network, self.variables)
+
     def finish(self, views: Iterable[View]) -> Embedding:
         """Runs the trained part on each view, and averages."""
-        return self.averaged([(x.frozen_layers, run_batches(self.network, self.variables, x.inputs)) for x in views])
+        return self.averaged([(x.frozen_layers, self.run(x.inputs)) for x in views])
 
     def averaged(self, views: Iterable[tuple[dict[str, Array], Outputs]]) -> Embedding:
         """Of each view's frozen layers, and the trained part's outputs."""
@@ -281,16 +286,14 @@ class TrainedModel:
     def _probed(self) -> Outputs:
         """For one fixed image of noise."""
         shape = 1, self.preprocessing.size, self.preprocessing.size, self.preprocessing.channels
-        with jax.core.eval_context():  # or an outer `jit` would trace it
-            return run_batches(
-                self.network, self.variables, np.random.RandomState(0).uniform(-1, 1, shape).astype("f4")
-            )
+        return self.run(np.random.RandomState(0).uniform(-1, 1, shape).astype("f4"))
 
     def with_options(self, views: int | None = None, perturbed: bool | None = None) -> "TrainedModel":
         """None leaves an option as it is."""
         options: dict[str, Any] = {"views": views, "perturbed": perturbed}
         given = {name: value for name, value in options.items() if value is not None}
         model = replace(self, **given) if given else self
+        vars(model)["run"] = self.run  # no option changes the weights
         if model.views not in range(1, 9):
             raise InputError(f"views must be from 1 to 8, not {model.views!r}")
         if model.perturbed and not model.classes:
