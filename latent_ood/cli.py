@@ -9,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from latent_ood import settings
 from latent_ood.errors import InputError, as_typed
 from latent_ood.files import as_path
 
@@ -31,7 +30,9 @@ class Parser(Subcommand):
         super().__init__(examples, prog=as_typed(command), description=description)
 
     def add_config(self, required: bool = True) -> None:
-        names = ", ".join(settings.config_names())
+        from latent_ood.settings import config_names  # `detect` has no config, and does not wait for its library
+
+        names = ", ".join(config_names())
         self.add_argument("--config", required=required, metavar="NAME_OR_FILE[:ARG]", help=f"{names}, or a .py file")
 
     def parse_with_overrides(self) -> tuple[argparse.Namespace, dict[str, str]]:

@@ -131,17 +131,22 @@ def _method(text: str) -> Any:
 def main() -> None:
     flags = vars(_parser().parse_args())
     runtime.configure()
-    from latent_ood.screening import fit, inputs, score
+    runtime.collect_rarely()
+    from latent_ood.screening import inputs
 
     names = {role: name for role in ROLES if (name := flags.pop(role)) is not None}
     table = inputs.TableOptions(names, {"yes": True, "no": False}.get(flags.pop("header")), flags.pop("encoding"))
     command, status = flags.pop("command"), 0
     if command == "fit":
-        lines = fit.fit(_method(flags.pop("method")), table=table, **flags)
+        from latent_ood.screening.fit import fit
+
+        lines = fit(_method(flags.pop("method")), table=table, **flags)
     elif command == "score":
-        lines, status = score.score(method=_method(flags.pop("method")), table=table, **flags)
+        from latent_ood.screening.score import score
+
+        lines, status = score(method=_method(flags.pop("method")), table=table, **flags)
     else:
-        from latent_ood.screening.compare import compare  # which alone needs pandas and SciPy
+        from latent_ood.screening.compare import compare
 
         lines = compare(list(map(_method, flags.pop("methods"))), table=table, **flags)
     print(*lines, sep="\n")
