@@ -24,8 +24,7 @@ def configure() -> None:
     reuse_freed_memory()
     share_accelerators()
     atexit.register(gc.freeze)  # or Python ends by searching every object for cycles, which takes 0.2 s after JAX
-    cache = platformdirs.user_cache_path("latent_ood") / "xla"
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and _make_writable_folder(cache):  # or JAX warns at each program
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and (cache := cache_folder("xla")):  # or JAX warns at each program
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache)
     # JAX would keep XLA's autotuning results there too, and XLA fails the compilation when it cannot write one.
     os.environ.setdefault("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES", "none")
@@ -40,12 +39,14 @@ def collect_rarely() -> None:
     gc.set_threshold(50_000)
 
 
-def _make_writable_folder(folder: Path) -> bool:
+def cache_folder(name: str) -> Path | None:
+    """One of ours in the user's cache, if it can be written."""
+    folder = platformdirs.user_cache_path("latent_ood") / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:
-        return False
-    return os.access(folder, os.W_OK)
+        return None
+    return folder if os.access(folder, os.W_OK) else None
 
 
 def reuse_freed_memory() -> None:

@@ -17,6 +17,7 @@ import latent_ood as lo
 from latent_ood.accuracy.batch import Batch, fit_temperature
 from latent_ood.accuracy.evidence import gather
 from latent_ood.accuracy.geometry import fitted
+from latent_ood.accuracy.sides import prepared
 
 KNOWN_FAULT = pytest.mark.xfail(strict=True, reason="docs/accuracy.md lists it under Where it fails")
 CLASSES = 8
@@ -235,7 +236,7 @@ def test_a_source_may_lack_classes(lacking, shift):
 
 def test_the_statistics_are_unmoved_by_a_change_of_class_mix_alone():
     def means(features):
-        evidence = gather(Batch(logits(features), logits(SOURCE), SOURCE_LABELS, features, SOURCE))
+        evidence = gather(prepared(Batch(logits(features), logits(SOURCE), SOURCE_LABELS, features, SOURCE)))
         return dict(zip(evidence.names, evidence.shares @ evidence.statistics, strict=True))
 
     subset, collapse = means(draw(400, 1, classes=2)[0]), means(draw(400, 1, kept=0.4)[0])
@@ -247,9 +248,9 @@ def test_the_statistics_are_unmoved_by_a_change_of_class_mix_alone():
 def test_the_shipped_file_names_its_statistics_and_records_its_run():
     features, _ = draw(300, 1, kept=0.6)
     batch, shipped = Batch(logits(features), logits(SOURCE), SOURCE_LABELS, features, SOURCE), fitted()
-    every, docs = gather(batch), (ROOT / "docs/accuracy.md").read_text(encoding="utf-8")
+    every, docs = gather(sides := prepared(batch)), (ROOT / "docs/accuracy.md").read_text(encoding="utf-8")
     assert every.names == shipped.statistics and all(f"`{name}`" in docs for name in every.names)
-    np.testing.assert_array_equal(gather(batch, every.names[::-1]).statistics, every.statistics[:, ::-1])
+    np.testing.assert_array_equal(gather(sides, every.names[::-1]).statistics, every.statistics[:, ::-1])
     assert shipped.record["command"] == "python scripts/fit_estimator.py --data=DATA"
     assert shipped.record["worth"].keys() == set(every.names)
 

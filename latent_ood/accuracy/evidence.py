@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from latent_ood.accuracy.batch import Batch, sampled, softmax
-from latent_ood.accuracy.sides import Sides, at_length_of, centers, prepared, whitening
+from latent_ood.accuracy.batch import Batch, softmax
+from latent_ood.accuracy.sides import Sides, at_length_of, centers, whitening
 from latent_ood.kernels.knn import Index
 from latent_ood.kernels.rows import squared_norms, unit_rows
 
@@ -30,11 +30,10 @@ class Evidence(NamedTuple):
     size: float  # a proportion of so many rows has the sampling error of both sides together
 
 
-def gather(batch: Batch, names: Sequence[str] = ()) -> Evidence:
+def gather(sides: Sides, names: Sequence[str] = ()) -> Evidence:
     """The statistics of these names, or else all."""
-    sides = prepared(batch := sampled(batch))
     found = _if_unshifted(sides) | _movement(sides) | _neighbors(sides) | _if_undone(sides) | _shape(sides)
-    found |= _setting(batch, sides)
+    found |= _setting(sides.given, sides)
     counts, names = sides.batch.members.sum(0), list(names or found)
     table = np.column_stack([np.broadcast_to(found[name], len(counts)) for name in names]).astype(np.float32)
     size = 1 / (1 / counts.sum() + 1 / sides.source.members.sum())

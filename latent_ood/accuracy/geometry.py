@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latent_ood.accuracy.batch import Batch, Estimate
+from latent_ood.accuracy.batch import Estimate
 from latent_ood.accuracy.evidence import gather
+from latent_ood.accuracy.sides import Sides
 from latent_ood.kernels.arrays import Array, namespace
 
 WEIGHTS = Path(__file__).with_name("geometry.npz")
@@ -78,10 +79,10 @@ def pooled(values: Array, margins: Array) -> tuple[Array, Array]:
     return value, np.hypot(np.mean(margins, 0), doubt)
 
 
-def geometry(batch: Batch) -> Estimate:
+def geometry(sides: Sides) -> Estimate:
     """The shipped networks' estimate, with its 90% interval."""
     members, names, widening, _ = fitted()
-    _, statistics, shares, size = gather(batch, names)
+    _, statistics, shares, size = gather(sides, names)
     outputs = (forward(weights, statistics, lambda rows: shares[None] @ rows, np.zeros(1, int)) for weights in members)
     _, values, margins = zip(*outputs, strict=True)
     value, margin = pooled(values, margins)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latent_ood.accuracy.batch import Batch, fit_temperature, softmax
+from latent_ood.accuracy.batch import Batch, fit_temperature, sampled, softmax
 from latent_ood.kernels.rows import lengths, squared_norms, unit_rows
 
 _DEPTH = 64  # principal directions
@@ -32,6 +32,7 @@ class Side(NamedTuple):
 
 
 class Sides(NamedTuple):
+    given: Batch  # the sample that the rest is of
     batch: Side
     source: Side
     labels: np.ndarray  # the source's
@@ -47,6 +48,7 @@ class Sides(NamedTuple):
 
 
 def prepared(batch: Batch) -> Sides:
+    batch = sampled(batch)
     labels, classes = batch.source_labels, batch.logits.shape[2]
     sizes, known = np.bincount(labels, minlength=classes), batch.known_shares
     source_shares = np.where(sizes, sizes, len(labels) / classes).astype(np.float32)
@@ -75,7 +77,8 @@ def prepared(batch: Batch) -> Sides:
     points = _points(directions[0], directions[1], labels, classes)
     own, borrowed = centers(_one_hot(labels, classes), points[1]), centers(members[0], points[0])
     both = map(Side, predictions, logits, (lengths(x).astype(float) for x in features), points, members)
-    return Sides(next(both), next(both), labels, np.where(sizes[:, None], own, borrowed), source_shares, shares, mix)
+    means = np.where(sizes[:, None], own, borrowed)
+    return Sides(batch, next(both), next(both), labels, means, source_shares, shares, mix)
 
 
 def at_length_of(rows: np.ndarray, others: np.ndarray) -> np.ndarray:

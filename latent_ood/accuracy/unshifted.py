@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from latent_ood.accuracy.batch import Batch, Estimate, sampled
+from latent_ood.accuracy.batch import Batch, Estimate
 from latent_ood.accuracy.geometry import geometry, reach
-from latent_ood.accuracy.sides import Side, prepared
+from latent_ood.accuracy.sides import Side, Sides, prepared
 from latent_ood.kernels.rows import squared_norms
 
 _LEVEL = 0.05  # of the test, over all its summaries
@@ -13,16 +13,16 @@ _COORDINATES = 8
 
 def geometry_unless_unshifted(batch: Batch) -> Estimate:
     """The networks' estimate, or `if_unshifted` where that holds and its interval is the narrower."""
-    found = (each for each in (geometry(batch), if_unshifted(batch)) if each)
+    sides = prepared(batch)
+    found = (each for each in (geometry(sides), if_unshifted(sides)) if each)
     return min(found, key=lambda each: (each.high or 0) - (each.low or 0))
 
 
-def if_unshifted(batch: Batch) -> Estimate | None:
+def if_unshifted(sides: Sides) -> Estimate | None:
     """The source's accuracy in the batch's mix of classes, unless a Kolmogorov-Smirnov test tells the two apart.
 
     The interval is the sampling error. Below, it also allows the test's gap: that share of rows may be foreign.
     """
-    sides = prepared(sampled(batch))
     count, weights = len(sides.batch.points), sides.source.members.sum(1, float)
     summaries = np.hstack([_summaries(sides.batch), _summaries(sides.source)])
     order, steps = summaries.argsort(1), np.concatenate([np.full(count, 1 / count), -weights / weights.sum()])

@@ -26,6 +26,7 @@ from latent_ood.embedding import Head, PackedModel
 from latent_ood.errors import InputError
 from latent_ood.files import copy_access, replacing, require_ours, write_arrays, write_json
 from latent_ood.kernels.knn import Index
+from latent_ood.parallel import in_parallel
 from latent_ood.verdict.errors import ErrorModel
 
 FORMAT_VERSION = 3
@@ -126,11 +127,12 @@ def read_model(folder: Path) -> PackedModel | None:
 
 
 def _checksums(description: dict[str, Any], data: Path, names: Iterable[str]) -> dict[str, str]:
-    found = {MARKER: hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()}
-    for name in sorted(names):
+    def of_file(name: str) -> tuple[str, str]:
         with (data / Path(name).name).open("rb") as file:
-            found[name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return found
+            return name, hashlib.file_digest(file, "sha256").hexdigest()
+
+    own = hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()
+    return {MARKER: own, **dict(in_parallel(of_file, sorted(names)))}
 
 
 def _restored(description: dict[str, Any], data: Path) -> dict[str, Any]:

@@ -55,10 +55,10 @@ def holds_features(source: str) -> bool:
     return False
 
 
-def listed(source: str) -> "Listing":
+def listed(source: str, quietly: bool = False) -> "Listing":
     from latent_ood.io.listing import list_images
 
     listing = list_images(source)
-    if listing.skipped:
+    if listing.skipped and not quietly:
         print(f"note: {listing.skipped} files in {source} are not images, and are left out", file=sys.stderr)
     return listing

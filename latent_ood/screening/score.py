@@ -10,7 +10,7 @@ import numpy as np
 from latent_ood.api.detector import Detector, load_detector
 from latent_ood.errors import InputError
 from latent_ood.screening import history as histories
-from latent_ood.screening.inputs import TableOptions, holds_features
+from latent_ood.screening.inputs import TableOptions, holds_features, listed
 from latent_ood.screening.outputs import (
     HISTORY,
     HISTORY_PAGE,
@@ -105,7 +105,6 @@ def _illustrations(
     detector: Detector, batch: Screened, summary: Summary, columns: Columns, images: Path | None, reference: str | None
 ) -> tuple[dict[str, Any], list[str]]:
     """With notes on the pictures that are missing."""
-    from latent_ood.io.listing import list_images
     from latent_ood.report.pictures import among, below
     from latent_ood.report.verdict import illustrations
 
@@ -113,7 +112,7 @@ def _illustrations(
     if place and not reference and not place.startswith("tfds:") and not Path(place).exists():
         place, notes = None, ["The reference images have moved; give their place as --reference."]
     inputs = below(images) if images else among(batch.listing)
-    found = illustrations(summary, columns, inputs, among(list_images(place) if place else None))
+    found = illustrations(summary, columns, inputs, among(listed(place, quietly=True) if place else None))
     if images and (missing := [card["id"] for card in found["cards"] if card["image"] is None]):
         notes.append(f"Some ids lead to no readable image below --images, and are shown by name; one is {missing[0]}.")
     return found, notes

@@ -41,8 +41,8 @@ def movement(batch: Points, held_out: Points) -> float:
         vectors = vectors @ np.random.default_rng(0).standard_normal((vectors.shape[1], _MOST_COLUMNS), np.float32)
     # Each row is measured from the held-out rows with its guess and on its side, so that the class mix has no say.
     cells = numbered(2 * guesses + is_low)
-    sums, sizes = np.zeros((cells.max() + 1, vectors.shape[1])), np.bincount(cells, ~is_own)
-    np.add.at(sums, cells[~is_own], vectors[~is_own])
+    sizes = np.bincount(cells, ~is_own)
+    sums = np.column_stack([np.bincount(cells[~is_own], column, len(sizes)) for column in vectors[~is_own].T])
     residuals, usable = vectors - (sums / np.maximum(sizes, 1)[:, None])[cells], sizes[cells] >= _FEWEST_ROWS
     own, others, far = (residuals[usable & x] for x in (is_own & is_low, ~is_own & is_low, is_own & ~is_low))
     if min(len(own), len(others), len(far)) < _FEWEST_ROWS:

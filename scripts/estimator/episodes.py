@@ -11,6 +11,7 @@ from estimator.pool import HOME, Classifier, Group, Outputs, seeded
 from latent_ood.accuracy.baselines import confidence
 from latent_ood.accuracy.batch import sampled
 from latent_ood.accuracy.evidence import Evidence, gather
+from latent_ood.accuracy.sides import prepared
 from latent_ood.io.accuracy_input import FEWEST_ROWS, as_accuracy_batch
 from latent_ood.kernels.rows import sampled_rows
 
@@ -123,5 +124,5 @@ def measured(inputs: Inputs, group: Group) -> list[Measured]:
             facts = {"fold": group.fold, "family": classifier.family, "kind": episode.kind, "mix": episode.mix}
             facts |= {"source": np.mean(batch.source_logits[0].argmax(1) == batch.source_labels)}
             facts |= {"truth": np.mean(labels == predictions), "confidence": confidence(batch).value}
-            found.append(Measured(gather(batch), precisions, facts))
+            found.append(Measured(gather(prepared(batch)), precisions, facts))
     return found
