@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from latent_ood.devices import is_traced, pytree
+from latent_ood.devices import is_jax, is_traced, pytree
 from latent_ood.embedding import PERTURBED, Embedding
 from latent_ood.errors import InputError
 from latent_ood.kernels.arrays import Array, namespace
@@ -72,7 +72,17 @@ def by_class(logits: Array) -> Array:
 
 
 def log_sum_exp(logits: Array) -> Array:
-    xp, logits = namespace(logits), by_class(logits)
-    top = logits.max(1)
-    shifted = logits - top[:, None]
-    return top + xp.log((np.exp(shifted, out=shifted) if xp is np else xp.exp(shifted)).sum(1))
+    if is_jax(logits):
+        return _about_the_largest(logits)
+    # Most rows' exponentials fit their type as they are, which saves half of the passes.
+    with np.errstate(all="ignore"):
+        sums = np.einsum("ij->i", np.exp(by_class(logits)))
+        found = np.log(sums, dtype=float).astype(logits.dtype)
+    if len(others := np.flatnonzero(~(abs(found) < 64))):
+        found[others] = _about_the_largest(by_class(logits[others]))
+    return found
+
+
+def _about_the_largest(logits: Array) -> Array:
+    xp, top = namespace(logits), logits.max(1)
+    return top + xp.log(xp.exp(logits - top[:, None]).sum(1))

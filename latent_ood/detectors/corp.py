@@ -24,17 +24,16 @@ _MOST_ROWS = 16_384  # that find the subspace
 def fit(reference: Embedding, *, gamma: float = 2.0, variance: float = 0.8, fourier_features: int = 2048) -> State:
     rows, rng = reference.need("features"), np.random.default_rng(0)
     gamma, variance = float(option("gamma", gamma, 0)), float(option("variance", variance, 0, 1))
-    xp, count = namespace(rows), option("fourier_features", fourier_features, 1, whole=True)
+    count = option("fourier_features", fourier_features, 1, whole=True)
     state = State(
         frequencies=math.sqrt(2 * gamma) * rng.standard_normal((rows.shape[1], count), np.float32),
         phases=2 * math.pi * rng.random(count, np.float32),
     )
-    mapped = map_blocks(lambda x: _mapped(state, x), count, rows[sampled_rows(len(rows), _MOST_ROWS)])
+    mapped = map_blocks(lambda x: _mapped(state, x), count, rows[sampled_rows(len(rows), _MOST_ROWS)], least=512)
     center = mean_row(mapped).astype(rows.dtype)
     # Shapes may not depend on values, so all axes that could be needed are stored, and the spare ones are zero.
-    shares, axes = principal_axes(mapped, center, math.ceil(variance * min(mapped.shape)))
-    is_kept = xp.cumsum(shares) - shares < variance
-    return State(state, mapped_mean=center, axes=axes * is_kept[:, None], kept=xp.asarray(is_kept.sum()))
+    axes, kept = principal_axes(mapped, center, math.ceil(variance * min(mapped.shape)), variance)
+    return State(state, mapped_mean=center, axes=axes, kept=kept)
 
 
 def score(state: State, inputs: Embedding) -> Array:
@@ -45,7 +44,7 @@ def score(state: State, inputs: Embedding) -> Array:
         points = _mapped(state, block) - state["mapped_mean"]
         return root(xp.maximum(squared_norms(points) - squared_norms(points @ axes.T), 0) * (2 / count))
 
-    return map_blocks(of_block, count, rows)
+    return map_blocks(of_block, count, rows, least=512)
 
 
 def _mapped(state: State, rows: Array) -> Array:

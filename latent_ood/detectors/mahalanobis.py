@@ -11,7 +11,15 @@ import numpy as np
 from latent_ood.detectors.common import State, option, switch
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
-from latent_ood.kernels.arrays import Array, cholesky_inverse, namespace, repeated_while, resolution
+from latent_ood.kernels.arrays import (
+    Array,
+    cholesky_inverse,
+    namespace,
+    repeated_while,
+    resolution,
+    times_upper,
+    with_diagonal,
+)
 from latent_ood.kernels.moments import class_means, column_spreads, is_wide, scatter
 from latent_ood.kernels.rows import map_rows, squared_norms, unit_rows
 
@@ -88,7 +96,7 @@ def _units(rows: Array, means: Array, index: np.ndarray, are_shared: bool) -> Ar
 
 def _whitened(whitening: dict[str, Array], offsets: Array) -> Array:
     if "whitening" in whitening:
-        return offsets @ whitening["whitening"]
+        return times_upper(offsets, whitening["whitening"])
     points = offsets * whitening["gains"]
     return points - (points @ whitening["basis"].T * whitening["damping"]) @ whitening["basis"]
 
@@ -105,10 +113,10 @@ def _whitening(covariance: Array, share: Array) -> Array:
     xp = namespace(covariance)
 
     def attempt(share: Array) -> tuple[Array, Array]:
-        return share, cholesky_inverse((1 - share) * covariance + share * xp.eye(len(covariance)))
+        return share, cholesky_inverse(with_diagonal((1 - share) * covariance, share))
 
     return repeated_while(
-        lambda last: (last[0] < 1) & xp.isnan(last[1]).any(),
+        lambda last: (last[0] < 1) & xp.isnan(last[1].diagonal()).any(),
         lambda last: attempt(xp.clip(10 * last[0], xp.finfo(share.dtype).eps, 1)),
         attempt(share),
     )[1]

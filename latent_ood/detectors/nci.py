@@ -6,10 +6,10 @@ outliers. It is 0 by default, since no other value suits every network.
 
 from latent_ood.detectors.common import State, option
 from latent_ood.embedding import Embedding
-from latent_ood.kernels.arrays import Array, namespace
+from latent_ood.kernels.arrays import Array, namespace, transposed
 from latent_ood.kernels.blockwise import map_blocks
 from latent_ood.kernels.moments import mean_row
-from latent_ood.kernels.rows import unit_rows
+from latent_ood.kernels.rows import lengths
 
 
 def fit(reference: Embedding, *, norm_weight: float = 0) -> State:
@@ -21,10 +21,15 @@ def fit(reference: Embedding, *, norm_weight: float = 0) -> State:
 
 def score(state: State, inputs: Embedding) -> Array:
     head, weight = inputs.need("head"), state["norm_weight"]
-    class_weights = head.weights.T.copy()  # each class's together in memory
+    rows, class_weights = inputs.need("features"), head.weights.T
+    if len(rows) > len(class_weights):  # it then pays to put each class's together in memory
+        class_weights = transposed(head.weights)
 
-    def of_block(block: Array, predicted: Array) -> Array:
-        alignment = namespace(block).vecdot(unit_rows(block - state["mean"]), class_weights[predicted])
+    def of_block(block: Array, logits: Array = None) -> Array:
+        xp, predicted = namespace(block), (head(block) if logits is None else logits).argmax(1)
+        sizes = lengths(offsets := block - state["mean"])
+        alignment = xp.vecdot(offsets, xp.asarray(class_weights)[predicted]) / xp.where(sizes > 0, sizes, 1)
         return -alignment if isinstance(weight, int) else -alignment - weight * abs(block).sum(1)
 
-    return map_blocks(of_block, len(head.weights), inputs.need("features"), inputs.need("logits").argmax(1))
+    given = () if inputs.logits is None else (inputs.logits,)
+    return map_blocks(of_block, 2 * max(head.weights.shape), rows, *given, least=512)

@@ -22,7 +22,7 @@ def fit(reference: Embedding, *, dimension: int | None = None, max_logit: bool =
         dimension = max(1, min(reference[:0].need("logits").shape[1] - 1, most // 2))
     else:
         dimension = option("dimension", dimension, 0, most, whole=True)
-    return State(mean=mean, axes=principal_axes(rows, mean, dimension)[1], max_logit=switch("max_logit", max_logit))
+    return State(mean=mean, axes=principal_axes(rows, mean, dimension)[0], max_logit=switch("max_logit", max_logit))
 
 
 def score(state: State, inputs: Embedding) -> Array:

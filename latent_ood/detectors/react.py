@@ -3,6 +3,7 @@
 from latent_ood.detectors.common import State, log_sum_exp, option
 from latent_ood.embedding import Embedding
 from latent_ood.kernels.arrays import Array, namespace
+from latent_ood.kernels.blockwise import ranked_value
 from latent_ood.kernels.rows import map_rows
 
 _MOST_VALUES = 2**25  # beyond it, evenly spaced rows give the quantile
@@ -13,8 +14,7 @@ def fit(reference: Embedding, *, quantile: float = 0.9) -> State:
     rows = reference.need("features")
     xp, sample = namespace(rows), rows[:: -(-rows.size // _MOST_VALUES)]
     rank = int(option("quantile", quantile, 0, 1) * (sample.size - 1))
-    # `partition` is several times slower when most values are 0.
-    return State(ceiling=xp.asarray(xp.sort(sample, None)[rank]))
+    return State(ceiling=xp.asarray(ranked_value(sample, rank)))
 
 
 def score(state: State, inputs: Embedding) -> Array:

@@ -1,9 +1,12 @@
 """Virtual-logit matching (Wang et al. 2022): what lies outside the principal subspace, less the energy."""
 
+import numpy as np
+
 from latent_ood.detectors.common import State, by_class, log_sum_exp, option
 from latent_ood.embedding import Embedding
-from latent_ood.kernels.arrays import Array, double_precision, namespace, resolution, root
+from latent_ood.kernels.arrays import Array, cholesky_inverse, namespace, resolution, root, transposed
 from latent_ood.kernels.moments import is_wide, mean_row, scatter, typical_size
+from latent_ood.kernels.principal import eigenpairs
 from latent_ood.kernels.rows import map_rows, squared_norms
 
 REMEMBERS = "directions"
@@ -21,9 +24,8 @@ def fit(reference: Embedding, *, dimension: int | None = None) -> State:
         state["inside"], total = axes[:dimension].T.astype(rows.dtype), squared_norms(spread) / len(rows)
     else:
         covariance, offset = scatter(rows, mean, unit=unit)[0], (mean - origin) / unit
-        with double_precision(rows):  # the axes that matter are the small ones, which float32 would mix
-            moments = covariance + xp.outer(*[offset.astype(float)] * 2)
-            state["outside"] = xp.linalg.eigh(moments)[1][:, : rows.shape[1] - dimension].astype(rows.dtype)
+        axes = eigenpairs(covariance, lambda x: xp.arange(len(x)) >= dimension, rows.dtype, offset)[1]
+        state["outside"] = transposed(axes[dimension:])
         total = covariance.trace() + squared_norms(offset)
     logit, residual = map_rows(
         lambda x: xp.column_stack([by_class(head(x)).max(1), _residual(state, x)]), rows, least=512
@@ -42,10 +44,17 @@ def score(state: State, inputs: Embedding) -> Array:
 
 def _origin(weights: Array, bias: Array) -> Array:
     """The nearest point at which the logits are nearest to 0, from the smaller of the two Gram matrices."""
-    pinv, cutoff = namespace(weights).linalg.pinv, resolution(weights)
     if len(weights) < len(bias):
-        return -pinv(weights @ weights.T, cutoff, hermitian=True) @ (weights @ bias)
-    return -weights @ (pinv(weights.T @ weights, cutoff, hermitian=True) @ bias)
+        return -_solved(weights @ weights.T, weights @ bias)
+    return -weights @ _solved(weights.T @ weights, bias)
+
+
+def _solved(gram: Array, target: Array) -> Array:
+    """By the pseudo-inverse. The host takes Cholesky's quicker inverse, if the traces prove that to be the same."""
+    xp, cutoff = namespace(gram), resolution(gram)
+    if xp is np and cutoff * gram.trace() * squared_norms(upper := cholesky_inverse(gram)).sum() < 1:
+        return upper @ (target @ upper)
+    return xp.linalg.pinv(gram, cutoff, hermitian=True) @ target
 
 
 def _residual(state: State, rows: Array) -> Array:

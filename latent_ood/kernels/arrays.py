@@ -14,6 +14,12 @@ from latent_ood.devices import is_jax, is_traced, use_jax
 Array: TypeAlias = Any  # NumPy's or JAX's; naming the second would import JAX
 Value = TypeVar("Value")
 
+_STRIP = 128  # rows or columns of a large matrix that the host takes at once
+
+# glibc hands freed memory back to the system, so each block's temporaries would be paged in afresh. But it keeps up to
+# twice the largest allocation under 32 MB that it has seen freed. This one is never touched, and costs nothing.
+np.empty(31 * 2**20, np.uint8)
+
 
 def namespace(*arrays: Array) -> Any:
     """`jax.numpy` if any of them is JAX's, and otherwise `numpy`."""
@@ -48,6 +54,22 @@ def updated(array: Array, index: Any, values: Any) -> Array:
     return array
 
 
+def transposed(matrix: Array) -> Array:
+    """With its rows together in memory. The host turns a strip at a time, which stays in the cache."""
+    if is_jax(matrix):
+        return matrix.T
+    strips = [matrix[start : start + _STRIP].T for start in range(0, len(matrix), _STRIP)]
+    return np.concatenate(strips, 1, out=np.empty(matrix.shape[::-1], matrix.dtype))
+
+
+def with_diagonal(matrix: Array, added: Array) -> Array:
+    """Plus that multiple of the identity. NumPy's is changed in place, so it must be the caller's own."""
+    if is_jax(matrix):
+        return matrix + added * namespace(matrix).eye(len(matrix), dtype=matrix.dtype)
+    matrix[np.diag_indices(len(matrix))] += added
+    return matrix
+
+
 def repeated_while(condition: Callable[[Value], Array], step: Callable[[Value], Value], value: Value) -> Value:
     if is_traced(condition(value)):  # outside `jit`, JAX would compile the loop anew at every call
         return use_jax().lax.while_loop(condition, step, value)
@@ -70,20 +92,34 @@ def resolution(array: Array) -> float:
 
 
 def cholesky_inverse(matrix: Array) -> Array:
-    """The W for which W W' is the inverse. It holds NaN if the matrix is not positive definite."""
+    """The upper triangular W for which W W' is the inverse. It holds NaN if the matrix is not positive definite."""
     if is_jax(matrix):
         from jax.scipy.linalg import cholesky, solve_triangular
 
         return solve_triangular(cholesky(matrix), namespace(matrix).eye(len(matrix), dtype=matrix.dtype))
     try:
-        return _triangular_inverse(np.linalg.cholesky(matrix).T)
+        _invert_by_halves(matrix, upper := np.zeros(matrix.shape, matrix.dtype))
     except np.linalg.LinAlgError:
-        return np.full_like(matrix, np.nan)
+        upper[:] = np.nan
+    return upper
 
 
-def _triangular_inverse(upper: np.ndarray) -> np.ndarray:
-    """By halves. NumPy's general one takes four times as long, and SciPy's saves less than its import costs."""
-    if (half := len(upper) // 2) < 32:
-        return np.linalg.inv(upper)
-    first, second = _triangular_inverse(upper[:half, :half]), _triangular_inverse(upper[half:, half:])
-    return np.block([[first, -first @ upper[:half, half:] @ second], [np.zeros((len(second), half)), second]])
+def _invert_by_halves(matrix: np.ndarray, upper: np.ndarray) -> None:
+    """Nearly all in products, which run several times faster than LAPACK factors and inverts."""
+    if (half := len(matrix) // 2) < 24:
+        upper[:] = np.linalg.inv(np.linalg.cholesky(matrix).T)
+        return
+    _invert_by_halves(matrix[:half, :half], first := upper[:half, :half])
+    below = times_upper(matrix[half:, :half], first)
+    _invert_by_halves(matrix[half:, half:] - below @ below.T, second := upper[half:, half:])
+    np.matmul(-first, times_upper(below.T, second), out=upper[:half, half:])
+
+
+def times_upper(rows: Array, upper: Array) -> Array:
+    """Their product. The host skips the zeros below the diagonal, which are nearly half of the work."""
+    if is_jax(rows) or is_jax(upper) or len(upper) <= _STRIP or len(rows) < 16:
+        return rows @ upper
+    product = np.empty(rows.shape, np.result_type(rows, upper))
+    for end in range(_STRIP, len(upper) + _STRIP, _STRIP):
+        np.matmul(rows[:, :end], upper[:end, end - _STRIP : end], out=product[:, end - _STRIP : end])
+    return product

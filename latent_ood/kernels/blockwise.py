@@ -10,14 +10,17 @@ from latent_ood.kernels.rows import blocks
 from latent_ood.parallel import in_parallel
 
 _HOST_VALUES, _DEVICE_VALUES = 2**18, 2**26  # of one temporary
-_LEAST_ROWS = 128  # or a product spends its time reading the other matrix
+_SAMPLE = 2**14  # values
 
 
-def map_blocks(function: Callable[..., Array], width: int, *matrices: Array) -> Array:
-    """Applies a function to the same rows of each matrix. `width` is that of its widest temporary."""
+def map_blocks(function: Callable[..., Array], width: int, *matrices: Array, least: int = 128) -> Array:
+    """Applies a function to the same rows of each matrix. `width` is that of its widest temporary.
+
+    A block has `least` rows or more, or a product would spend its time reading the other matrix.
+    """
     count = len(matrices[0])
     if any(map(is_jax, matrices)):
-        if count <= (size := max(_LEAST_ROWS, _DEVICE_VALUES // width)):
+        if count <= (size := max(least, _DEVICE_VALUES // width)):
             return function(*matrices)
         return use_jax().lax.map(lambda row: function(*(x[None] for x in row))[0], matrices, batch_size=size)
 
@@ -25,7 +28,26 @@ def map_blocks(function: Callable[..., Array], width: int, *matrices: Array) -> 
         with np.errstate(all="ignore"):
             return function(*(matrix[part] for matrix in matrices))
 
-    return np.concatenate(in_parallel(apply, blocks(count, max(_LEAST_ROWS, _HOST_VALUES // width))))
+    return np.concatenate(in_parallel(apply, blocks(count, max(least, _HOST_VALUES // width))))
+
+
+def ranked_value(rows: Array, rank: int) -> Array:
+    """The value that has this place, from 0, among all of the matrix's in ascending order."""
+    if not is_jax(rows):
+        # A sample gives bounds that all but surely hold it, and only the few values between them are sorted.
+        sample = np.sort(rows[np.divmod(np.random.default_rng(0).integers(rows.size, size=_SAMPLE), rows.shape[1])])
+        expected = _SAMPLE * rank / rows.size
+        margin = 2 + 4 * np.sqrt(expected * (1 - rank / rows.size))
+        low, high = sample.take([int(expected - margin), int(expected + margin)], mode="clip")
+
+        def split(part: slice) -> tuple[int, np.ndarray]:
+            is_below = (block := rows[part].ravel()) < low
+            return np.count_nonzero(is_below), block.compress((block <= high) ^ is_below)
+
+        below, between = zip(*in_parallel(split, blocks(len(rows), 1 + _HOST_VALUES // rows.shape[1])), strict=True)
+        if 0 <= rank - sum(below) < sum(map(len, between)):
+            rows, rank = np.concatenate(between), rank - sum(below)
+    return namespace(rows).sort(rows, None)[rank]  # `partition` is several times slower when most values are 0
 
 
 def row_histograms(places: Array, bins: int) -> Array:

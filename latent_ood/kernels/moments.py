@@ -64,9 +64,10 @@ def column_spreads(rows: Array, means: Array, index: np.ndarray) -> Array:
 
 def scatter(rows: Array, centers: Array, index: np.ndarray | None = None, unit: Array = 1) -> tuple[Array, Array]:
     """The mean outer product of rows less their center, and their squared distances from it, in `unit` squared."""
-    size = max(512, 2 * rows.shape[1])
+    size = max(2048, 2 * rows.shape[1])
     products, squares = _summed(lambda x: (x.T @ x, squared_norms(x)), rows, centers, index, unit, size)
-    return products / len(rows), namespace(rows).concat(squares).astype(float)
+    products /= len(rows)
+    return products, namespace(rows).concat(squares).astype(float)
 
 
 def is_wide(rows: Array) -> bool:
@@ -81,11 +82,14 @@ def is_wide(rows: Array) -> bool:
 def _summed(
     function: Callable[[Array], tuple[Array, Any]], rows: Array, centers: Array, index: Any, unit: Array, size: int
 ) -> tuple[Array, list[Any]]:
-    """Of blocks of `size` rows less their center, in `unit`: the sum of the first results, and a list of the second."""
+    """Of up to `size` rows at a time, less their center, in `unit`: the first results' sum, and the second's list."""
     centers, unit = centers.astype(rows.dtype), namespace(rows).asarray(unit, rows.dtype)
 
     def of_part(part: slice) -> tuple[Array, Any]:
-        residuals = rows[part] - (centers if index is None else centers[index[part]])
+        if index is None or is_jax(rows):
+            residuals = rows[part] - (centers if index is None else centers[index[part]])
+        else:
+            residuals = np.subtract(rows[part], own := centers.take(index[part], 0), out=own)
         residuals /= unit
         return function(residuals)
 
@@ -99,6 +103,7 @@ def _summed(
 
     if is_jax(rows):
         return of_lane([slice(None)])
-    parts = blocks(len(rows), size)
+    count = 1 << ((len(rows) - 1) // size).bit_length()  # a power of two, which the cores share evenly
+    parts = blocks(len(rows), -(-len(rows) // count))
     lanes = in_parallel(of_lane, [parts[some] for some in blocks(len(parts), -(-len(parts) // min(usable_cores(), 8)))])
     return reduce(iadd, (total for total, _ in lanes)), [other for _, others in lanes for other in others]

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from latent_ood.kernels.arrays import Array, full_precision, namespace, root
+from latent_ood.kernels.arrays import Array, full_precision, namespace, repeated_while, root
 from latent_ood.kernels.knn.select import largest
 from latent_ood.kernels.rows import class_members, magnitudes, map_rows, squared_norms, unit_rows
 
 _BLOCK_VALUES = 2**24
+_MOST_SQUARINGS = 40
 
 
 def class_directions(features: Array, labels: np.ndarray) -> Array:
@@ -29,11 +30,35 @@ def class_directions(features: Array, labels: np.ndarray) -> Array:
 
 def _first_singular_vectors(rows: Array) -> Array:
     """Of a stack of matrices, up to scale, from the smaller of the two Gram matrices."""
-    eigh = namespace(rows).linalg.eigh
     with full_precision(rows):
         if rows.shape[1] >= rows.shape[2]:
-            return eigh(rows.mT @ rows)[1][..., -1]
-        return (eigh(rows @ rows.mT)[1][:, None, :, -1] @ rows)[:, 0]
+            return _first_eigenvectors(rows.mT @ rows)
+        return (_first_eigenvectors(rows @ rows.mT)[:, None] @ rows)[:, 0]
+
+
+def _first_eigenvectors(grams: Array) -> Array:
+    """Up to scale. Each matrix is squared until one eigenvalue is all but its whole trace, which takes a few products.
+
+    Eigenvalues that `_MOST_SQUARINGS` do not part are equal within rounding, and any mix of their vectors will do.
+    """
+    xp = namespace(grams)
+
+    def with_unit_trace(powers: Array) -> Array:
+        traces = xp.linalg.trace(powers)[:, None, None]
+        return powers / xp.where(traces > 0, traces, 1)
+
+    def are_mixed(powers: Array) -> Array:
+        return (xp.linalg.trace(powers) - squared_norms(powers).sum(1) > 1e-3).any()
+
+    _, powers = repeated_while(
+        lambda last: (last[0] < _MOST_SQUARINGS) & are_mixed(last[1]),
+        lambda last: (last[0] + 1, with_unit_trace(last[1] @ last[1])),
+        (0, with_unit_trace(grams)),
+    )
+    vectors = xp.take_along_axis(powers, xp.linalg.diagonal(powers).argmax(1)[:, None, None], 2)
+    for _ in range(4):  # each leaves a thousandth of the other vectors' part
+        vectors = powers @ vectors
+    return vectors[..., 0]
 
 
 def spectral_discrepancy(features: Array, directions: Array) -> Array:

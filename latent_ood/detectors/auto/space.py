@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from latent_ood.kernels.arrays import Array, cholesky_inverse, namespace, root
+from latent_ood.kernels.arrays import Array, cholesky_inverse, namespace, root, times_upper, with_diagonal
 from latent_ood.kernels.knn import Index
 from latent_ood.kernels.moments import class_means, scatter
 from latent_ood.kernels.rows import lengths, map_rows, sampled_rows, squared_norms, unit_rows
@@ -21,7 +21,7 @@ _LEAST = 1e-5  # a smaller distance between unit rows is rounding
 def fit(rows: np.ndarray, classes: np.ndarray) -> dict[str, Any]:
     units = unit_rows(rows)
     _, index, means = class_means(units, classes)
-    sample = sampled_rows(len(rows), _MOST_ROWS)
+    sample = sampled_rows(len(rows), _MOST_ROWS) if len(rows) > _MOST_ROWS else slice(None)
     space = {"center": np.bincount(index) / len(rows) @ means} | _whitening(units[sample], means, index[sample])
     points, means = (map_rows(lambda block: _whitened(space, block), x, least=512) for x in (units, means))
     return space | {"lengths": map_rows(lengths, points), "directions": Index(unit_rows(points)), "means": means}
@@ -47,8 +47,8 @@ def _whitening(rows: np.ndarray, means: np.ndarray, index: np.ndarray) -> dict[s
     count, width = rows.shape
     if count >= width:
         covariance = scatter(rows, means, index)[0]
-        variance = np.maximum(np.trace(covariance), _LEAST**2) / width
-        return {"whitening": cholesky_inverse(np.eye(width) + covariance / variance).astype(np.float32)}
+        covariance /= np.maximum(np.trace(covariance), _LEAST**2) / width
+        return {"whitening": cholesky_inverse(with_diagonal(covariance, 1)).astype(np.float32)}
     # With few rows R, W = I - R' L'⁻¹ (L + I)⁻¹ R, where L L' = I + R R' (Andrews 1968).
     residuals = (rows - means[index]).astype(np.float32)
     residuals /= np.sqrt(np.maximum(squared_norms(residuals).sum(), _LEAST**2) / width)
@@ -59,7 +59,7 @@ def _whitening(rows: np.ndarray, means: np.ndarray, index: np.ndarray) -> dict[s
 def _whitened(space: Mapping[str, Any], units: Array) -> Array:
     offsets = (units - space["center"]).astype(np.float32)
     if "whitening" in space:
-        return offsets @ space["whitening"]
+        return times_upper(offsets, space["whitening"])
     return offsets - offsets @ space["residuals"].T @ space["damping"] @ space["residuals"]
 
 
