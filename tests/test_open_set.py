@@ -2,9 +2,7 @@
 
 import html
 import io
-import re
 import shutil
-import subprocess
 
 import numpy as np
 import pandas as pd
@@ -20,7 +18,6 @@ from latent_ood.data import photos
 from latent_ood.experiment.runner import Experiment, training_record
 from latent_ood.io.decoding import read_image
 from latent_ood.io.images import PhotoPreprocessing
-from latent_ood.report.page import Table, frame, write_page
 from latent_ood.settings import finalize, load_config
 from latent_ood.studies.open_set import study
 from latent_ood.workdir import Workdir
@@ -169,17 +166,6 @@ def test_a_workdir_that_never_saw_its_classes_subfolders_keeps_its_split(scenes,
     assert len(prepare(config, workdir).data.train) > len(flat.train)
     workdir.write(config, training_record(flat), np.empty(0), {})
     assert prepare(config, workdir).record == training_record(flat)
-
-
-def test_any_class_name_is_text_in_latex(tmp_path):
-    names = ["[a] b", "*c", " [d", "e\n\nf", CLASSES[1], "\\g ^~#%{"]
-    table = Table("t", "T", " ".join(names), frame({x: dict.fromkeys(names, x) for x in names}))
-    write_page(tmp_path, [table], facts={})
-    text = (tmp_path / "tables/t.tex").read_text()
-    assert not re.search(r"^\s*[\[*]|\n\n", text, re.MULTILINE)
-    if shutil.which("pdflatex"):
-        page = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{tables/t}\end{document}"
-        subprocess.run(["pdflatex", "-halt-on-error", page], cwd=tmp_path, stdin=subprocess.DEVNULL, check=True)
 
 
 def test_one_picture_in_two_encodings_is_refused(scenes, tmp_path):

@@ -77,7 +77,7 @@ def test_sample_report_is_self_contained_and_shows_the_paper(sample_run):
     workdir, data = sample_run
     text = report_text(workdir)
     assert all(source.startswith(("data:", "#")) for source in re.findall(r'(?:src|href)="([^"]*)"', text))
-    assert "The paper's" in text and "0.789" in text
+    assert "The paper's" in text and "78.9" in text
     assert "left out" not in text and str(data) not in text
     for number in "1234":
         assert f"Table {number}." in text and f"Figure {number}." in text

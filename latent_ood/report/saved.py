@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from latent_ood import plugins
-from latent_ood.report.page import counted
 from latent_ood.settings import flatten
+from latent_ood.verdict.sentences import count
 
 
 def _shown(value: Any) -> str:
@@ -34,6 +34,11 @@ class Saved:
             rows = rows[self._columns[column][rows] == wanted]
         return pd.Series(self._columns["value"][rows], self._columns["seed"][rows])
 
+    def of_detector(self, metric: str, dataset: str, method: str, **columns: Any) -> pd.Series:
+        """In a shift study, where kNN has several ranks. It takes the smallest."""
+        rank = {"k": min(self.config["analysis"]["k"])} if method == "knn" else {}
+        return self.values(metric, dataset, method=method, **rank, **columns)
+
     def arrays(self, name: str) -> dict[str, np.ndarray]:
         with np.load(self.folder / f"{name}.npz") as stored:
             return dict(stored)
@@ -53,6 +58,10 @@ class Saved:
     def title_and_size(self, dataset: str) -> str:
         return f"{self.title(dataset)} ({self.summary['sets'][dataset]['size']:,})"
 
+    def originals(self, dataset: str) -> int:
+        """Its images, where noisy copies of one count once."""
+        return self.summary["sets"][dataset]["chips"]
+
     @property
     def detectors(self) -> list[str]:
         return self.summary["methods"]
@@ -64,8 +73,13 @@ class Saved:
         depth = 6 * model["blocks"] + 2 if model["backbone"] == "resnet20" else model["backbone"].removeprefix("resnet")
         weights = Path(model["weights"]).name  # without a local path
         network = _shown(model["module"]) or (f"a ResNet-{depth}" if model["weights"] == "none" else weights)
-        epochs = counted(self.config["train"]["epochs"], "epoch")
-        return f"{counted(self.config['num_seeds'], 'seed')} of {network}, {epochs}"
+        epochs = count(self.config["train"]["epochs"], "epoch")
+        return f"{count(self.config['num_seeds'], 'seed')} of {network}, {epochs}"
+
+    @property
+    def threshold_rule(self) -> str:
+        """A shift study's conformal rule: that from clean images, if it has two."""
+        return list(self.summary["calibration"])[-1]
 
     @property
     def labelled_tests(self) -> list[str]:

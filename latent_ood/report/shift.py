@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from latent_ood.report import estimates
+from latent_ood.report import estimates, plotting, shift_findings
 from latent_ood.report import shift_figures as figures
 from latent_ood.report import shift_tables as tables
-from latent_ood.report.page import Headline, write_page
+from latent_ood.report.cells import Headline
+from latent_ood.report.page import write_page
 from latent_ood.report.saved import Saved
 
 _DATA = {
@@ -31,7 +32,6 @@ _PARTS = (
     tables.divergences,
     tables.detectors,
 )
-_ESTIMATES = (estimates.beside_outliers, estimates.unfamiliarity_chart, estimates.correlations)
 
 
 def headline(saved: Saved) -> Headline:
@@ -42,6 +42,7 @@ def headline(saved: Saved) -> Headline:
     return figures
 
 
+@plotting.paper_style()
 def write_report(folder: Path) -> Path:
     saved = Saved(folder)
     config, (name, banner) = saved.config, _DATA[saved.config["data"]["name"]]
@@ -50,13 +51,16 @@ def write_report(folder: Path) -> Path:
         "generalization to out-of-distribution data” (50 seeds of a ResNet-20, 500 epochs at σ = 1.2)."
     )
     parts = [part for part in _PARTS if part is not figures.augmentation or config["train"]["noise_sigma"]]
-    parts += [*_ESTIMATES * bool((saved.results.metric == "accuracy_estimate").any()), estimates.risk_against_coverage]
+    if (saved.results.metric == "accuracy_estimate").any():
+        parts = [estimates.unfamiliarity_chart, *parts, estimates.beside_outliers, estimates.correlations]
     return write_page(
         folder,
-        [*(part(saved) for part in parts), *estimates.under_shifts(saved)],
+        [*(part(saved) for part in parts), estimates.risk_against_coverage(saved), *estimates.under_shifts(saved)],
         title=f"Outliers and accuracy under shift: {name}",
         subtitle=subtitle,
         banner=banner,
+        found=list(shift_findings.found(saved)),
+        odd=list(shift_findings.odd(saved)),
         notes=saved.summary["notes"],
         facts=saved.facts(),
     )

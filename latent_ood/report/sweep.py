@@ -1,20 +1,100 @@
-"""A sweep's table and plot."""
+"""A sweep's findings, table and plot."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from latent_ood.report import plotting
-from latent_ood.report.page import Headline, Picture, Table, as_text, mean_table, write_page
+from latent_ood.report.cells import Better, Headline, Table, best, mean_table
+from latent_ood.report.findings import listed, percent, quoted, seeds_separate
+from latent_ood.report.page import SPREAD, Picture, as_text, write_page
 from latent_ood.report.saved import Saved
 
 Points = Sequence[tuple[Mapping[str, str], Headline]]  # the swept keys' values, and the study's results there
+Figures = dict[str, dict[str, dict[str, pd.Series]]]  # by column, row and point
+
+_ON_A_GAP = {
+    True: " The seeds confirm that gap.",
+    False: " The seeds are too few or too varied to confirm that gap.",
+    None: "",
+}
 
 
+def _title(values: Mapping[str, str]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in values.items())
+
+
+def _figures(points: Points) -> Figures:
+    figures: Figures = {}
+    for values, headline in points:
+        for (row, column), seeds in headline.items():
+            if len(seeds):
+                figures.setdefault(column, {}).setdefault(row, {})[_title(values)] = seeds
+    return figures
+
+
+def _better(column: str) -> Better | None:
+    """Of the studies' headlines. More outliers are good on one set, and bad on another."""
+    return min if column.startswith("FPR95") else None if column.endswith("outliers") else max
+
+
+def found(points: Points) -> Iterator[str]:
+    """For each column, the row that the sweep moves most."""
+    for column, rows in _figures(points).items():
+        means = {row: pd.Series({x: seeds.mean() for x, seeds in own.items()}) for row, own in rows.items()}
+        if not (compared := [row for row in rows if len(rows[row]) > 1]):
+            lowest, highest = (percent(pick(x.item() for x in means.values()), 2) for pick in (min, max))
+            values = lowest if lowest == highest else f"between {lowest} and {highest}"
+            yield f"{quoted(column)} is {values}. No row has it at two points, so there is no change to report."
+            continue
+        row = max(compared, key=lambda row: np.ptp(means[row].to_numpy()))
+        own, low, high = rows[row], means[row].idxmin(), means[row].idxmax()
+        lowest, highest = percent(means[row][low], 2), percent(means[row][high], 2)
+        if lowest == highest:
+            yield f"{quoted(column)} does not change from point to point."
+            continue
+        is_shared = all(means[other].equals(means[row]) for other in rows)  # as a network's accuracy is by detectors
+        text = f"{quoted(column)} changes{f' most for {quoted(row)},' * (not is_shared)} from {lowest} at {low}"
+        # The widest gap is picked from all pairs of points, and the test allows for that.
+        pairs = sum(math.comb(len(rows[each]), 2) for each in ([row] if is_shared else compared))
+        is_apart = seeds_separate(own[high], own[low], pairs)
+        yield f"{text} to {highest} at {high}.{_ON_A_GAP[is_apart]}"
+
+
+def odd(points: Points) -> Iterator[str]:
+    seeds = {_title(values): max(map(len, headline.values())) for values, headline in points}
+    if max(seeds.values()) == 1:
+        yield "Each point has one seed, so a change cannot be told from the luck of a seed."
+    elif fewer := [f"{point} ({number})" for point, number in seeds.items() if number < max(seeds.values())]:
+        yield f"Some points have results of fewer than {max(seeds.values())} seeds: {listed(fewer)}."
+    below = {
+        f"{quoted(row)} at {point} ({column}: {percent(own.mean(), 2)})": own.mean()
+        for column, rows in _figures(points).items()
+        for row, by_point in rows.items()
+        for point, own in by_point.items()
+        if column.startswith("AUROC") and round(own.mean(), 4) < 0.5
+    }
+    if below:
+        yield f"The AUROC is below the 50% of a guess for {listed(sorted(below, key=below.__getitem__))}."
+
+
+@plotting.paper_style()
 def write_sweep(folder: Path, points: Points, notes: list[str], last: Saved) -> str:
-    """Returns what the command prints."""
+    """Returns what the command prints. `notes` name the points that have no results."""
     keys = list(points[0][0])
+    report = write_page(
+        folder,
+        [_plot(points), _table(points)],
+        title=f"A sweep over {' and '.join(keys)}",
+        subtitle="Each point's folder has its own report. A value that is chosen on test sets flatters them.",
+        banner=last.summary.get("caveat", ""),
+        found=list(found(points)),
+        odd=[*notes, *odd(points)],
+        facts={key: value for key, value in last.facts().items() if key not in keys},
+    )
     cells = mean_table(
         {
             ((*(f"{key}={value}" for key, value in values.items()), row), column): seeds
@@ -22,42 +102,64 @@ def write_sweep(folder: Path, points: Points, notes: list[str], last: Saved) -> 
             for (row, column), seeds in headline.items()
         }
     )
-    report = write_page(
-        folder,
-        [Table("sweep", "Results", "In percent, as the mean ± sd over seeds.", cells), _plot(points)],
-        title=f"A sweep over {' and '.join(keys)}",
-        subtitle="Each point's folder has its own report. A value that is chosen on test sets flatters them.",
-        banner=last.summary.get("caveat", ""),
-        notes=notes,
-        facts={key: value for key, value in last.facts().items() if key not in keys},
-    )
     return as_text(cells, [*notes, last.summary.get("caveat", "")], report)
 
 
+def _table(points: Points) -> Table:
+    """The points of a row stand together, since they are what a sweep compares."""
+    figures, rows = _figures(points), dict.fromkeys(row for _, headline in points for row, _ in headline)
+    titles = [_title(values) for values, _ in points]
+    cells = mean_table(
+        {
+            ((row, point), column): figures[column][row][point]
+            for row in rows
+            for point in titles
+            for column in figures
+            if point in figures[column].get(row, ())
+        }
+    )
+    bold = [
+        place
+        for column in figures
+        if (better := _better(column))
+        for row in rows
+        for place in best(cells, [(row, point) for point in titles], [column], better)
+    ]
+    return Table("sweep", "Results", f"{SPREAD} Bold marks the best point of each group.", cells, bold)
+
+
 def _plot(points: Points) -> Picture:
-    rows, columns = (list(dict.fromkeys(cell[side] for _, each in points for cell in each)) for side in (0, 1))
-    ticks = ["\n".join(values.values()) for values, _ in points]
-    figure, axes = plotting.panels(columns)
+    figures, titles = _figures(points), [_title(values) for values, _ in points]
+    rows = list(dict.fromkeys(row for own in figures.values() for row in own))
+    ticks = [plotting.fitted(", ".join(values.values()) or "none", 1.3) for values, _ in points]
+    figure, axes = plotting.panels(list(figures), most_across=3)
+    is_crowded = len(ticks) * (max(map(len, ticks)) + 1) > 26
+    figure.set_figheight(figure.get_figheight() + is_crowded * math.ceil(len(axes) / 3) * 0.06 * max(map(len, ticks)))
     lines = {}
-    for axis, column in zip(axes, columns, strict=True):
-        for number, row in enumerate(rows):
-            seeds = 100 * pd.DataFrame([each.get((row, column), pd.Series(dtype=float)) for _, each in points])
-            style = plotting.line(number) | {"marker": "o", "markersize": 3, "linewidth": 1, "capsize": 2}
-            lines[row] = axis.errorbar(range(len(points)), seeds.mean(axis=1), seeds.std(axis=1), **style)
-        axis.set_xticks(range(len(points)), ticks, fontsize=8)
-    figure.supxlabel(", ".join(points[0][0]), fontsize=11)
-    figure.supylabel("Percent", fontsize=11)
-    figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=3, frameon=False, fontsize=8)
-    return Picture("sweep", "The same, as a plot", "Means over seeds, with one standard deviation.", figure)
+    for axis, by_row in zip(axes, figures.values(), strict=True):
+        for row, own in by_row.items():
+            seeds, number = [100 * own.get(point, pd.Series(dtype=float)) for point in titles], rows.index(row)
+            places = np.arange(len(points)) + 0.2 * ((number + 0.5) / len(rows) - 0.5)  # so that none hides another
+            style = plotting.points(number) | plotting.line(number) | {"markersize": 3, "elinewidth": 0.6}
+            lines[row] = axis.errorbar(places, [x.mean() for x in seeds], [x.std() for x in seeds], **style).lines[0]
+        axis.set_xticks(range(len(points)), ticks, rotation=90 * is_crowded)
+        axis.set_xlim(-0.4, len(points) - 0.6)
+    figure.supxlabel(plotting.fitted(", ".join(points[0][0]), figure.get_figwidth() - 0.8, lines=2))
+    figure.supylabel("Percent")
+    plotting.legend(figure, {row: lines[row] for row in rows})
+    return Picture("sweep", "The results at each point", "The mean ± sd over seeds.", figure)
 
 
+@plotting.paper_style()
 def plot_sigma_search(folder: Path, accuracies: pd.Series, title: str) -> None:
     """`accuracies` has each seed's, indexed by σ."""
-    means = accuracies.groupby("sigma").mean()
-    figure, [[axis]] = plotting.grid(1, 1, 6.5, 4)
-    axis.plot(means.index, means, color=plotting.COLORS[0], label="mean")
-    axis.scatter(accuracies.index, accuracies, s=16, color=plotting.COLORS[1], label="one seed", zorder=3)
-    axis.axvline(means.idxmax(), color="grey", linestyle=":", label=f"best: σ = {means.idxmax():g}")
-    axis.set(xlabel="Training noise σ", ylabel="Mean class accuracy", title=title)
-    axis.legend(frameon=False)
+    means = 100 * accuracies.groupby("sigma").mean()
+    figure, [[axis]] = plotting.grid(1, 1, plotting.COLUMN, 2.4)
+    handles = {
+        "mean": axis.plot(means.index, means, **plotting.line(0))[0],
+        "one seed": axis.plot(accuracies.index, 100 * accuracies, **plotting.points(1), fillstyle="none")[0],
+        f"σ = {means.idxmax():g}": axis.axvline(means.idxmax(), color="0.4", linestyle=":"),
+    }
+    axis.set(xlabel="Training noise σ", ylabel="Mean class accuracy (%)", title=plotting.fitted(title, 2.6))
+    plotting.legend(figure, handles)
     plotting.save(figure, folder / "sigma_search")

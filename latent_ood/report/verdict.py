@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from latent_ood.report import charts
+from latent_ood.report import charts, verdict_findings
 from latent_ood.report.templates import render
 from latent_ood.verdict.sentences import Headline, count, p_text, percent
 
@@ -51,6 +51,7 @@ def batch_page(
         summary=summary,
         headline=headline,
         notes=notes,
+        odd=list(verdict_findings.odd_in_batch(summary)),
         classes=_made_of(summary),
         tenths=charts.of_shares([0, 0.2, *summary["tenths"]]),
         review=_review(summary),
@@ -62,11 +63,9 @@ def batch_page(
 
 def history_page(entries: Entries, rate: float) -> str:
     """`rate` is the chance of a false alarm that the history holds."""
-    alarms = [entry["look"] for entry in entries if entry["alarm"]]
-    lead = f"Batches so far: {len(entries):,}. Alarms: {len(alarms):,}"
-    lead += f", the first at batch {alarms[0]} and the latest at batch {alarms[-1]}." if alarms else "."
-    lead += f" If nothing ever drifts, the chance of even one alarm is at most {percent(rate)}."
-    return render("history.html", title="The verdicts over time", lead=lead, line=_timeline(entries), **_WORDING)
+    found, odd = verdict_findings.found_in_history(entries, rate), verdict_findings.odd_in_history(entries)
+    title = "The verdicts over time"
+    return render("history.html", title=title, found=list(found), odd=list(odd), line=_timeline(entries), **_WORDING)
 
 
 def _shown_groups(summary: Summary) -> list[tuple[str, int, list[Any], str]]:
