@@ -8,6 +8,7 @@ from latent_ood.kernels.arrays import Array, cholesky_inverse, namespace, resolu
 from latent_ood.kernels.moments import is_wide, mean_row, scatter, typical_size
 from latent_ood.kernels.principal import eigenpairs
 from latent_ood.kernels.rows import map_rows, squared_norms
+from latent_ood.parallel import plain_blas
 
 REMEMBERS = "directions"
 
@@ -17,7 +18,8 @@ def fit(reference: Embedding, *, dimension: int | None = None) -> State:
     head, rows = reference.need("head"), reference.need("features")
     xp, most, unit = namespace(rows), min(rows.shape), typical_size(rows)
     dimension = most // 2 if dimension is None else option("dimension", dimension, 0, most, whole=True)
-    origin, mean = _origin(head.weights.astype(float), head.bias), mean_row(rows)
+    with plain_blas():
+        origin, mean = _origin(head.weights.astype(float), head.bias), mean_row(rows)
     state = State(origin=origin.astype(rows.dtype))
     if is_wide(rows):
         _, spread, axes = xp.linalg.svd((rows.astype(float) - origin) / unit, full_matrices=False)

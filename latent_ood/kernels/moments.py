@@ -11,7 +11,7 @@ from latent_ood.devices import is_jax
 from latent_ood.errors import InputError
 from latent_ood.kernels.arrays import Array, namespace
 from latent_ood.kernels.rows import blocks, class_members, magnitudes, squared_norms
-from latent_ood.parallel import in_parallel, usable_cores
+from latent_ood.parallel import in_parallel, plain_blas, usable_cores
 
 _MOST_FACTORED = 16_384  # rows or columns; a square of them takes 2 GB
 _RUN = 128  # rows of one class that a device sums at once
@@ -23,7 +23,8 @@ def mean_row(rows: Array, chosen: np.ndarray | None = None) -> Array:
         return (rows if chosen is None else rows[chosen]).mean(0, float)
     count = len(rows if chosen is None else chosen)
     parts = (rows[part if chosen is None else chosen[part]] for part in blocks(count, 256))
-    return np.array([np.ones(len(part), rows.dtype) @ part for part in parts], float).sum(0) / count
+    with plain_blas():
+        return np.array([np.ones(len(part), rows.dtype) @ part for part in parts], float).sum(0) / count
 
 
 def class_means(rows: Array, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, Array]:
