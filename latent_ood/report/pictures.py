@@ -5,23 +5,22 @@ import io
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL import Image
 
 from latent_ood.errors import InputError
-from latent_ood.io.archives import File
-from latent_ood.io.decoding import read_image
-from latent_ood.io.images import resize
-from latent_ood.io.listing import Listing
-from latent_ood.io.pixels import darkest_for_no_data, has_white
 
-Finder = Callable[[object], File | None]  # from an id to its image, if it has one
+if TYPE_CHECKING:  # a page with no pictures does not wait for Pillow
+    from latent_ood.io.archives import File
+    from latent_ood.io.listing import Listing
+
+Finder = Callable[[object], "File | None"]  # from an id to its image, if it has one
 
 _SIDE = 144
 
 
-def among(listing: Listing | None) -> Finder:
+def among(listing: "Listing | None") -> Finder:
     """Finds the listed images. With no listing it finds none."""
     places = {name: place for place, name in enumerate(listing.ids)} if listing else {}
     return lambda name: listing.files[places[str(name)]] if listing and str(name) in places else None
@@ -41,10 +40,16 @@ def below(folder: Path) -> Finder:
     return find
 
 
-def thumbnail(file: File | None) -> str | None:
+def thumbnail(file: "File | None") -> str | None:
     """A JPEG in base 64. What is missing or damaged has none, and is shown by name."""
     if file is None:
         return None
+    from PIL import Image
+
+    from latent_ood.io.decoding import read_image
+    from latent_ood.io.images import resize
+    from latent_ood.io.pixels import darkest_for_no_data, has_white
+
     try:
         pixels = darkest_for_no_data(read_image(file, 3))
     except InputError:
