@@ -1,9 +1,9 @@
 """alibi-detect, which needs NumPy 1 and so runs in a Python of its own."""
 
+import base64
 import json
 import os
 import subprocess
-import tempfile
 import weakref
 from pathlib import Path
 
@@ -14,7 +14,6 @@ class Alibi:
     """One process answers every call, and ends with this object. Options are alibi-detect's own."""
 
     def __init__(self, python: str | os.PathLike[str]) -> None:
-        self._folder = tempfile.TemporaryDirectory()
         line = [python, "-I", "-W", "ignore", Path(__file__).with_name("alibi.py")]
         self._process = subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         weakref.finalize(self, self._process.communicate)
@@ -28,8 +27,8 @@ class Alibi:
         return self._ask(batch)
 
     def _ask(self, rows: np.ndarray, **request: object) -> bool:
-        np.save(file := f"{self._folder.name}/rows.npy", rows.astype(np.float32))
-        print(json.dumps(request | {"file": file}), file=self._process.stdin, flush=True)
+        request |= {"values": base64.b64encode(rows.astype(np.float32).tobytes()).decode(), "count": len(rows)}
+        print(json.dumps(request), file=self._process.stdin, flush=True)
         if not (answer := self._process.stdout.readline()):
             raise RuntimeError(f"alibi-detect's Python ended with status {self._process.wait()}")
         return json.loads(answer)
