@@ -13,7 +13,7 @@ from scipy.spatial.distance import cdist
 
 import latent_ood as lo
 from latent_ood.api import distances
-from latent_ood.kernels.knn import Index, device, index, products, sketch, transfers
+from latent_ood.kernels.knn import Index, device, groups, index, products, sketch, transfers
 from latent_ood.kernels.rows import unit_rows
 
 KS = (1, 10, 100)
@@ -107,8 +107,25 @@ def test_pruning_by_sketches_loses_no_neighbour(seed, monkeypatch):
     points = (points * 10.0 ** rng.integers(-6, 7) + (seed % 3 == 0) * np.abs(points).max()).astype("fd"[seed // 8])
     monkeypatch.setattr(sketch, "within_reach", lambda *args: kept.append(within_reach(*args)) or kept[-1].copy())
     monkeypatch.setattr(sketch, "is_worthwhile", lambda *args: True)
-    assert_exact(points[:600], points[600:], KS[: 1 + seed % 3])
-    assert kept and (seed % 3 == 0 or np.mean(kept) < 0.9)
+    assert_exact(points[:600], points[600:], KS[: 1 + seed % 3], block_size=50 if seed % 5 == 0 else None)
+    assert kept and (seed % 3 == 0 or np.mean(list(map(len, kept))) < 0.9 * 2200)
+
+
+@pytest.mark.parametrize("spread", [1e-4, 0.3])
+def test_cells_keep_every_row_within_a_radius_and_few_others(spread):
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(20, 6))[rng.integers(20, size=5000)] + spread * rng.normal(size=(5000, 6))
+    queries, reference = np.split(np.column_stack([points, np.ones(5000)]).astype(np.float32), [3000])
+    centers, batches = groups.similar_groups(queries, 1000)
+    cells, shares = groups.Cells(centers, reference), []
+    assert sorted(np.concatenate([batch.queries for batch in batches])) == list(range(3000))
+    for batch in batches:
+        pairs = cdist(own := queries[batch.queries], reference)
+        radii = np.sort(pairs)[:, 4]
+        marks = cells.reached(batch, cells.closeness(batch), own, radii.astype(np.float32))
+        assert marks[batch.owners][pairs <= radii[:, None]].all()
+        shares.append(marks.mean())
+    assert np.mean(shares) < 0.25
 
 
 def test_only_a_steep_spectrum_is_worth_sketching():
@@ -122,6 +139,8 @@ def test_a_memory_mapped_reference_is_never_copied_whole(tmp_path, monkeypatch):
     monkeypatch.setattr("latent_ood.parallel.usable_cores", lambda: 2)
     points = np.random.default_rng(0).random((250_120, 64), np.float32).astype(np.float16)
     np.save(tmp_path / "reference.npy", points[120:])
+    lo.fit_detector("knn", points[120:500], calibration=points[:100]).save(tmp_path / "first")  # imports take memory
+    lo.load_detector(tmp_path / "first")
     tracemalloc.start()
     detector = lo.fit_detector("knn", np.load(tmp_path / "reference.npy", mmap_mode="r"), calibration=points[:100], k=3)
     detector.save(tmp_path / "detector")
@@ -330,16 +349,20 @@ def test_jax_arrays_in_give_jax_arrays_out_on_their_device(scoring, monkeypatch)
 
 
 @pytest.mark.parametrize("name", ["queries", "reference"])
-def test_arrays_on_a_device_are_checked_by_the_search_itself(name, monkeypatch):
+@pytest.mark.parametrize("place", [np.asarray, jnp.asarray], ids=["host", "device"])
+def test_float32_matrices_are_checked_by_the_search_itself(name, place, monkeypatch):
     monkeypatch.setenv("LATENT_OOD_SCORING", "device")
     queries, reference = np.split(np.random.default_rng(0).normal(size=(60, 5)).astype(np.float32), [10])
-    given = {"queries": jnp.asarray(queries), "reference": jnp.asarray(reference)}
+    given = {"queries": place(queries), "reference": place(reference)}
     with monkeypatch.context() as patch:
         patch.delattr(distances, "as_points")
         np.testing.assert_allclose(lo.kth_neighbor_distance(**given, k=1), cdist(queries, reference).min(1), rtol=1e-5)
     for value in (np.nan, -np.inf):
-        with pytest.raises(lo.InputError, match=f"{name} has NaN or infinity in row 7"):
-            lo.kth_neighbor_distance(**given | {name: given[name].at[7, 2].set(value)}, k=1)
+        spoiled = np.array(given[name])
+        spoiled[7, 2] = value
+        for others in (given, given | {"queries": given["queries"][:0]}):
+            with pytest.raises(lo.InputError, match=f"{name} has NaN or infinity in row 7"):
+                lo.kth_neighbor_distance(**others | {name: place(spoiled)}, k=1)
 
 
 @pytest.mark.parametrize(

@@ -71,8 +71,9 @@ def kth_neighbor_distance(
 
 
 def _to_search(values: Any, name: str) -> Array:
-    """A float32 matrix on a device is left for the search to check, since a check of its own would wait for it."""
-    is_ready = is_on_device(values) and values.dtype == np.float32 and values.ndim == 2 and values.shape[1]
+    """A float32 matrix is left for the search to check, which spares a pass over it, or a wait for its device."""
+    is_plain = is_on_device(values) or (type(values) is np.ndarray and values.flags.c_contiguous)
+    is_ready = is_plain and values.dtype == np.float32 and values.ndim == 2 and values.shape[1]
     return values if is_ready else as_points(values, name)
 
 

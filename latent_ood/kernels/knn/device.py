@@ -160,7 +160,7 @@ def _best_rows(scores: Callable[[Array], Array], reference: Array, count: int, b
     like = jax.eval_shape(of_block, 0)[0]
     lowest = jnp.full_like(like, -np.inf, "float32", (len(like), count))
     nothing = lowest, jnp.full_like(lowest, _NO_ROW, "int32")
-    return lax.fori_loop(0, turns, lambda turn, best: merged(best, of_block(turn), count), nothing)
+    return lax.fori_loop(0, turns, lambda turn, best: merged([best, of_block(turn)], count), nothing)
 
 
 def _window(rank: int, count: int, width: int, more: int) -> range:

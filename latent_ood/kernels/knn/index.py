@@ -55,9 +55,12 @@ class Index:
         ranks = tuple(ranks)
         if is_jax(queries) or is_jax(self.rows):
             return self._search_device_arrays(queries, ranks, checks=False)
+        return self._search_host_arrays(queries, ranks, self._on_host.rescaling(queries))
+
+    def _search_host_arrays(self, queries: Array, ranks: tuple[int, ...], exponent: int | None) -> tuple[Array, Array]:
         if not len(queries):
             return np.empty((0, len(ranks)), np.result_type(queries, self.rows)), np.empty((0, len(ranks)), np.intp)
-        if exponent := self._on_host.rescaling(queries):
+        if exponent:
             scaled = Index(map_rows(lambda x: np.ldexp(x, exponent), self.rows), self._block_size, self._devices)
             distances, nearest = scaled.search(np.ldexp(queries, exponent), ranks)
             return np.ldexp(distances, -exponent), nearest
@@ -68,14 +71,17 @@ class Index:
         return distances, nearest
 
     def checked_distances(self, queries: Array, ranks: int | tuple[int, ...]) -> tuple[Array, bool]:
-        """The distances alone, in the shape of `ranks`, and False if a value on a device was not finite.
+        """The distances alone, in the shape of `ranks`, and False if a value was not finite.
 
-        One program searches and checks, so the host waits for the device once. Traced values cannot be checked.
+        On a device, one program searches and checks, so the host waits once. Traced values cannot be checked.
         """
         if is_jax(queries) or is_jax(self.rows):
             distances, are_finite = self._search_device_arrays(queries, ranks, checks=True)
             return distances, is_traced(are_finite) or bool(are_finite)
-        return self.search(queries, np.ravel(ranks).tolist())[0].reshape(len(queries), *np.shape(ranks)), True
+        if (exponent := self._on_host.rescaling(queries)) is None:
+            return None, False
+        distances, _ = self._search_host_arrays(queries, tuple(np.ravel(ranks).tolist()), exponent)
+        return distances.reshape(len(queries), *np.shape(ranks)), True
 
     def _is_large(self, queries: Array) -> bool:
         return len(queries) * self.rows.size >= _LEAST_DEVICE_WORK

@@ -22,8 +22,8 @@ class Shortlist(NamedTuple):
         return (self.query_squares - 2 * self.scores[:, place].T).T
 
 
-def shortlist_length(ks: tuple[int, ...], count: int) -> int:
-    return min(count, max(ks) + 3 + max(ks) // 16)
+def shortlist_length(ks: tuple[int, ...]) -> int:
+    return max(ks) + 2 + (max(ks) + 8) // 16
 
 
 def rounding(shortlist: Shortlist, k: Any, width: float) -> Array:
@@ -40,21 +40,48 @@ def measure(
     queries: np.ndarray, reference: np.ndarray, shortlist: Shortlist, ks: tuple[int, ...]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """On the host: distances and rows [m, len(ks)], and whether each query's are proven."""
-    estimates, width = shortlist.estimates(), queries.shape[1]
-    errors = [rounding(shortlist, k, width) for k in ks]
-    doubtful = np.zeros(estimates.shape, bool)
-    for k, error in zip(ks, errors, strict=True):
-        doubtful |= np.abs(estimates - estimates[:, k - 1, None]) <= 2 * error[:, None]
+    own, last = np.array(ks) - 1, shortlist.rows.shape[1] - 1
+    errors, nearest = rounding(shortlist, own + 1, queries.shape[1]), shortlist.rows[:, own]
+    squares, proven = _squares(queries, reference, nearest), np.ones(len(queries), bool)
+    # Mostly, the rows on either side of a rank are too far from it for the rounding to have misplaced them.
+    none_farther = (own == 0) | (shortlist.estimates(own - 1) + errors <= squares)
+    none_nearer = shortlist.estimates(np.minimum(own + 1, last)) - errors >= squares
+    if len(at := np.flatnonzero(~(none_farther & none_nearer).all(1))):
+        crowded = Shortlist(*(part[at] for part in shortlist))
+        squares[at], nearest[at] = found = _reordered(queries, at, reference, crowded, own, errors[at])
+        # A row beyond the shortlist has an estimate no lower than the last one's.
+        is_clear = crowded.estimates([last]) - errors[at] >= found[0] * (1 - 2 * TOLERANCE)
+        proven[at] = (is_clear | (found[0] == 0)).all(1)
+    return np.sqrt(squares), nearest, proven
 
-    # Every other row is on the right side of rank k already, so its estimate may stand.
+
+def _reordered(
+    queries: np.ndarray,
+    at: np.ndarray,
+    reference: np.ndarray,
+    shortlist: Shortlist,
+    own: np.ndarray,
+    errors: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Squares and rows at the places `own`, once all that may belong there are measured."""
+    estimates, doubtful = shortlist.estimates(), np.zeros(shortlist.rows.shape, bool)
+    for place, error in zip(own, errors.T, strict=True):
+        doubtful |= np.abs(estimates - estimates[:, place, None]) <= 2 * error[:, None]
+
+    # Every other row is on the right side of each rank already, so its estimate may stand.
     squares, places = estimates.astype(np.result_type(queries, reference)), np.flatnonzero(doubtful)
-    for part in blocks(len(places), max(16, 2**16 // width)):
-        differences = reference.take(shortlist.rows.take(places[part]), 0).astype(squares.dtype, copy=False)
-        differences -= queries.take(places[part] // squares.shape[1], 0)
-        squares.put(places[part], squared_norms(differences))
-    order = np.argsort(squares, 1)[:, np.array(ks) - 1]
-    found = np.maximum(np.take_along_axis(squares, order, 1), 0)
+    squares.put(
+        places, _squares(queries, reference, shortlist.rows.take(places)[:, None], at[places // squares.shape[1]])
+    )
+    order = np.argsort(squares, 1)[:, own]
+    return np.maximum(np.take_along_axis(squares, order, 1), 0), np.take_along_axis(shortlist.rows, order, 1)
 
-    # A row beyond the shortlist has an estimate no lower than the last one's.
-    proven = (found == 0) | (estimates[:, -1:] - np.stack(errors, 1) >= found * (1 - 2 * TOLERANCE))
-    return np.sqrt(found), np.take_along_axis(shortlist.rows, order, 1), proven.all(1)
+
+def _squares(queries: np.ndarray, reference: np.ndarray, rows: np.ndarray, at: np.ndarray | None = None) -> np.ndarray:
+    """By differences, from each query, or those `at` some numbers, to its `rows`."""
+    squares = np.empty(rows.shape, np.result_type(queries, reference))
+    for part in blocks(len(rows), max(1, 2**17 // (queries.shape[1] * rows.shape[1]))):
+        differences = reference.take(rows[part], 0).astype(squares.dtype, copy=False)
+        differences -= (queries[part] if at is None else queries.take(at[part], 0))[:, None]
+        squares[part] = squared_norms(differences)
+    return squares

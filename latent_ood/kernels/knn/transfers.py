@@ -62,7 +62,7 @@ class HostRowsOnDevices:
             rows = jax.device_put(self._rows[part], self._place)
             distances, nearest = device.search(points, rows, every_rank, self._plan)
             own = -distances, nearest + part.start
-            best = jax.block_until_ready(own if best is None else merged(best, own, max(ranks)))
+            best = jax.block_until_ready(own if best is None else merged([best, own], max(ranks)))
             del rows  # so that a device holds one part at a time
         return -best[0][:, np.array(ranks) - 1], best[1][:, np.array(ranks) - 1]
 
