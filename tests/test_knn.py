@@ -139,8 +139,6 @@ def test_a_memory_mapped_reference_is_never_copied_whole(tmp_path, monkeypatch):
     monkeypatch.setattr("latent_ood.parallel.usable_cores", lambda: 2)
     points = np.random.default_rng(0).random((250_120, 64), np.float32).astype(np.float16)
     np.save(tmp_path / "reference.npy", points[120:])
-    lo.fit_detector("knn", points[120:500], calibration=points[:100]).save(tmp_path / "first")  # imports take memory
-    lo.load_detector(tmp_path / "first")
     tracemalloc.start()
     detector = lo.fit_detector("knn", np.load(tmp_path / "reference.npy", mmap_mode="r"), calibration=points[:100], k=3)
     detector.save(tmp_path / "detector")

@@ -38,6 +38,11 @@ def fit(reference: Embedding, *, layers: Mapping[str, float] | Sequence[str] | N
     return state
 
 
+def chosen_by_values(reference: Embedding, options: Mapping[str, object]) -> dict[str, object]:
+    """Defaults that a compiled `fit` could not work out, since it cannot compare layers."""
+    return {"layers": _default_layers(reference)} if options.get("layers") is None else {}
+
+
 def _default_layers(reference: Embedding) -> dict[str, float]:
     """The features, and the last layer before them. Of numbered stages, the last is taken to be the features' own."""
     if not (names := [name for name in reference.layers if name != PERTURBED]):
