@@ -1,6 +1,6 @@
 """Every detector against your own OOD sets, on a small ResNet that is trained from scratch.
 
-    python -m latent_ood.train --config=benchmark --workdir=runs/mine --config.data.train=DATA/train \\
+    latent-ood train --config=benchmark --workdir=runs/mine --config.data.train=DATA/train \\
         --config.data.test=DATA/test --config.data.near.other=DATA/other --config.data.far.noise=DATA/noise
 
 It is also the base for a config with your own model, loss or data: `examples/` has one of each.

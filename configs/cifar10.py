@@ -1,10 +1,10 @@
 """OpenOOD 1.5's CIFAR-10 protocol: a ResNet-18 for 100 epochs, and every detector against six OOD sets.
 
-    python -m latent_ood.train --config=cifar10 --config.data.root=DATA --workdir=runs/cifar10
+    latent-ood train --config=cifar10 --config.data.root=DATA --workdir=runs/cifar10
 
 It is meant for a GPU. With `--config.train.dtype=bfloat16`, an H100 trains a seed to 95% accuracy in 90 seconds.
 Each set is read from the first of its places below `DATA` that exists, and an OOD set with none is named as absent.
-`docs/benchmark.md` has the results, and says where this differs from OpenOOD.
+`docs/results/benchmark.md` has the results, and `docs/guides/benchmark.md` says where this differs from OpenOOD.
 """
 
 from ml_collections import ConfigDict

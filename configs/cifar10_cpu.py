@@ -1,8 +1,8 @@
 """The `cifar10` protocol with a ResNet-20 and a short schedule. It suits a CPU.
 
-    python -m latent_ood.train --config=cifar10_cpu --config.data.root=DATA --workdir=runs/cifar10
+    latent-ood train --config=cifar10_cpu --config.data.root=DATA --workdir=runs/cifar10
 
-`docs/benchmark.md` has its time and results.
+`docs/results/benchmark.md` has its time and results.
 """
 
 from ml_collections import ConfigDict

@@ -1,6 +1,6 @@
 """The shift study in miniature, on built-in synthetic chips. It downloads nothing.
 
-    python -m latent_ood.train --config=demo --workdir=runs/demo
+    latent-ood train --config=demo --workdir=runs/demo
 
 About a minute on two cores. Its figures show how the study works, and say nothing about real radar data.
 """

@@ -1,6 +1,6 @@
 """The shift study on your own photographs: many seeds of a small ResNet, trained from scratch.
 
-    python -m latent_ood.train --config=folder --config.data.root=DATA/mine --workdir=runs/mine \\
+    latent-ood train --config=folder --config.data.root=DATA/mine --workdir=runs/mine \\
         --config.data.tests=DATA/night,DATA/other
 
 `data.root` has a subfolder for each class. A test folder's images count toward accuracy if they lie in a subfolder of

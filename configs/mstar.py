@@ -1,8 +1,8 @@
 """The shift study on measured MSTAR chips: train at 17°, test at 15° and on shifted and foreign data.
 
-    python -m latent_ood.train --config=mstar --config.data.root=DATA/mstar10 --workdir=runs/mstar
+    latent-ood train --config=mstar --config.data.root=DATA/mstar10 --workdir=runs/mstar
 
-A short recipe, chosen on the validation part, that suits a CPU. `docs/shift-study.md` has its time and results.
+A short recipe, chosen on the validation part, that suits a CPU. `docs/results/shift-study.md` has its time and results.
 """
 
 from ml_collections import ConfigDict

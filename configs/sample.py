@@ -1,10 +1,10 @@
 """The shift study of Rainey et al., with the paper's recipe: train on simulated SAMPLE, test on measured.
 
-    python -m latent_ood.download sample --out=DATA/sample
-    python -m latent_ood.train --config=sample --config.data.root=DATA/sample --workdir=runs/sample
+    latent-ood download sample --out=DATA/sample
+    latent-ood train --config=sample --config.data.root=DATA/sample --workdir=runs/sample
 
 It is meant for a GPU: 20 million training images. The paper reports a mean class accuracy of 0.789 on the
-measured chips; this config has not been run on the real simulation. `docs/configuration.md` lists the keys.
+measured chips; this config has not been run on the real simulation. `docs/reference/configuration.md` lists the keys.
 """
 
 from ml_collections import ConfigDict

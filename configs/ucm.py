@@ -1,12 +1,12 @@
 """The open-set study of Saha et al. on UC Merced, fine-tuning the whole ResNet-50. It is meant for a GPU.
 
-    python -m latent_ood.download ucmerced --out=DATA/ucmerced
-    python -m latent_ood.train --config=ucm:1 --config.data.root=DATA/ucmerced --workdir=runs/ucm1
+    latent-ood download ucmerced --out=DATA/ucmerced
+    latent-ood train --config=ucm:1 --config.data.root=DATA/ucmerced --workdir=runs/ucm1
 
 The argument is 1 or 2 for the paper's settings; `devN` for a random class split within the development part of the
 images, to choose recipes on; or `freshN` for another random split on all images. The paper gives no recipe: this one
 follows the same group's DPN code, but with ten times its learning rate, because these weights are large and learn
-slowly. The recipe is untuned, and does worse than `ucm_cpu`'s: `docs/open-set.md` has the figures.
+slowly. The recipe is untuned, and does worse than `ucm_cpu`'s: `docs/results/open-set.md` has the figures.
 """
 
 import re

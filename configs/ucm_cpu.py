@@ -1,8 +1,8 @@
 """The open-set study with all but ResNet-50's last block frozen, and computed once. It suits a CPU.
 
-    python -m latent_ood.train --config=ucm_cpu:1 --config.data.root=DATA/ucmerced --workdir=runs/ucm1
+    latent-ood train --config=ucm_cpu:1 --config.data.root=DATA/ucmerced --workdir=runs/ucm1
 
-It takes the same settings as `ucm`. `docs/open-set.md` has its time and results.
+It takes the same settings as `ucm`. `docs/results/open-set.md` has its time and results.
 """
 
 from ml_collections import ConfigDict

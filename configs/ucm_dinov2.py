@@ -1,8 +1,8 @@
 """The open-set study on DINOv2-small, with all but its last block frozen, and computed once. It suits a CPU.
 
-    python -m latent_ood.train --config=ucm_dinov2:1 --config.data.root=DATA/ucmerced --workdir=runs/dino1
+    latent-ood train --config=ucm_dinov2:1 --config.data.root=DATA/ucmerced --workdir=runs/dino1
 
-It takes the same settings as `ucm`. `docs/open-set.md` has its time and results.
+It takes the same settings as `ucm`. `docs/results/open-set.md` has its time and results.
 """
 
 from ml_collections import ConfigDict

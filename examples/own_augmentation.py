@@ -1,6 +1,6 @@
 """Your own augmentation of one image: Cutout (DeVries and Taylor 2017). It trains on the demo's synthetic chips.
 
-python -m latent_ood.train --config=examples/own_augmentation.py --workdir=runs/own_augmentation
+latent-ood train --config=examples/own_augmentation.py --workdir=runs/own_augmentation
 """
 
 import jax

@@ -1,6 +1,6 @@
 """Your own data, here synthetic arrays. A folder, an archive or "tfds:NAME:SPLIT" can stand wherever they do.
 
-python -m latent_ood.train --config=examples/own_data.py --workdir=runs/own_data
+latent-ood train --config=examples/own_data.py --workdir=runs/own_data
 """
 
 import numpy as np

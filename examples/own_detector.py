@@ -1,6 +1,6 @@
 """Your own detector, beside all of ours, on synthetic stripes. `lo.fit_detector(NearestMean(), ...)` takes it too.
 
-python -m latent_ood.train --config=examples/own_detector.py --workdir=runs/own_detector
+latent-ood train --config=examples/own_detector.py --workdir=runs/own_detector
 """
 
 import jax.numpy as jnp

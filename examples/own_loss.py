@@ -1,6 +1,6 @@
 """Your own loss, with outliers in each batch: outlier exposure (Hendrycks et al. 2019), on synthetic stripes.
 
-python -m latent_ood.train --config=examples/own_loss.py --workdir=runs/own_loss --config.train.loss.weight=1
+latent-ood train --config=examples/own_loss.py --workdir=runs/own_loss --config.train.loss.weight=1
 """
 
 import jax

@@ -1,6 +1,6 @@
 """Your own Flax module, here one with LayerNorm and dropout. It trains on the demo's synthetic chips.
 
-python -m latent_ood.train --config=examples/own_model.py --workdir=runs/own_model --config.model.module.dropout=0.2
+latent-ood train --config=examples/own_model.py --workdir=runs/own_model --config.model.module.dropout=0.2
 """
 
 from flax import linen as nn

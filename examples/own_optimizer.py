@@ -1,6 +1,6 @@
 """Any Optax optimizer and schedule. It trains on the demo's synthetic chips.
 
-python -m latent_ood.train --config=examples/own_optimizer.py --workdir=runs/own_optimizer
+latent-ood train --config=examples/own_optimizer.py --workdir=runs/own_optimizer
 """
 
 from functools import partial

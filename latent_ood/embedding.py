@@ -139,7 +139,7 @@ class Embedding:
             name: "features", "logits", "labels", "head", or a layer's name.
 
         Returns:
-            That part: [n, width] for features and layers, [n, classes] for logits, and [n] for labels.
+            That part, which is [n, width] for features and layers, [n, classes] for logits, and [n] for labels.
 
         Raises:
             InputError: if the record lacks it. The message lists what the record has.

@@ -44,7 +44,7 @@ def main() -> None:
 
     accuracies = search_sigma(find_study(config.study), config, args.sigmas, args.workdir)
     for sigma, accuracy in accuracies.items():
-        print(f"sigma {sigma:<5g} mean class accuracy {accuracy:.3f}")
+        print(f"sigma {sigma:<5g} mean class accuracy {accuracy:.1%}")
     print(f"best: --config.train.noise_sigma={accuracies.idxmax():g}\nplot: {args.workdir / 'sigma_search.png'}")
 
 

@@ -1,4 +1,4 @@
-"""The tables of docs/monitoring.md, on real features: a history's alarms, and the groups of unfamiliar rows.
+"""The tables of docs/results/verdict.md, on real features: a history's alarms, and the groups of unfamiliar rows.
 
     python scripts/check_monitoring.py history --data=DATA --cifar=WORKDIR
     python scripts/check_monitoring.py groups --data=DATA

@@ -1,4 +1,4 @@
-"""The tables of docs/verdict.md, and its worked example.
+"""The tables of docs/results/verdict.md, and its worked example.
 
     python -m venv alibi && alibi/bin/pip install alibi-detect torch
     python scripts/check_verdict.py --data=DATA --cifar=runs/cifar10 --mstar=runs/mstar --peer=alibi/bin/python

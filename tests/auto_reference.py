@@ -1,4 +1,4 @@
-"""`auto` as docs/auto.md defines it, in float64, for a labelled reference of up to 750 rows."""
+"""`auto` as docs/reference/auto.md defines it, in float64, for a labelled reference of up to 750 rows."""
 
 import numpy as np
 from scipy import linalg, special

@@ -19,7 +19,7 @@ from latent_ood.accuracy.evidence import gather
 from latent_ood.accuracy.geometry import fitted
 from latent_ood.accuracy.sides import prepared
 
-KNOWN_FAULT = pytest.mark.xfail(strict=True, reason="docs/accuracy.md lists it under Where it fails")
+KNOWN_FAULT = pytest.mark.xfail(strict=True, reason="docs/results/accuracy.md lists it under Where it fails")
 CLASSES = 8
 MEANS = 0.9 * np.random.default_rng(0).normal(size=(CLASSES, 30))
 
@@ -248,7 +248,7 @@ def test_the_statistics_are_unmoved_by_a_change_of_class_mix_alone():
 def test_the_shipped_file_names_its_statistics_and_records_its_run():
     features, _ = draw(300, 1, kept=0.6)
     batch, shipped = Batch(logits(features), logits(SOURCE), SOURCE_LABELS, features, SOURCE), fitted()
-    every, docs = gather(sides := prepared(batch)), (ROOT / "docs/accuracy.md").read_text(encoding="utf-8")
+    every, docs = gather(sides := prepared(batch)), (ROOT / "docs/reference/accuracy.md").read_text(encoding="utf-8")
     assert every.names == shipped.statistics and all(f"`{name}`" in docs for name in every.names)
     np.testing.assert_array_equal(gather(sides, every.names[::-1]).statistics, every.statistics[:, ::-1])
     assert shipped.record["command"] == "python scripts/fit_estimator.py --data=DATA"

@@ -257,7 +257,7 @@ def test_images_are_embedded_once(tmp_path, monkeypatch):
 
 
 def test_the_docs_example_runs():
-    names = run_python("docs/compare.md")
+    names = run_python("docs/guides/compare.md")
     assert names["detector"].method == names["found"].best and names["found"].table.auroc.iloc[0] > 0.9
 
 

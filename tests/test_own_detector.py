@@ -206,7 +206,8 @@ def test_a_sort_in_place_is_numpys_although_jax_could_trace_it(placed):
 def test_the_example_in_the_docs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"features": draw(600, 1).features}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/detectors.md").read_text("utf-8"), re.DOTALL)[1], names)
+    page = (ROOT / "docs/guides/own-detector.md").read_text("utf-8")
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     flags = names["detector"].is_outlier(NEW)
     assert flags[:30].mean() < 0.1 and flags[30:].mean() > 0.5
 

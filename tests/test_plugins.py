@@ -125,7 +125,7 @@ def run(config, folder):
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_each_example_runs_as_its_docstring_says(example, command, tmp_path):
-    [line] = re.findall(r"python -m latent_ood.train (.*)", example.read_text())
+    [line] = re.findall(r"latent-ood train (.*)", example.read_text())
     words = shlex.split(line.replace("examples/", f"{ROOT}/examples/").replace("runs/", f"{tmp_path}/"))
     is_demo = load_config(str(example)).study == "shift"
     small = TINY | {"train.epochs": 6, "analysis.k": 1} if is_demo else {"model.width": 4}

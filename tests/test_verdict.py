@@ -309,5 +309,6 @@ def test_check_verdict(environment, alibi):
 
 
 def test_the_docs_example_runs():
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/verdict.md").read_text("utf-8"), re.DOTALL)[1], names := {})
+    page = (ROOT / "docs/guides/verdict.md").read_text("utf-8")
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
     assert names["verdict"].drifted and holds(names["verdict"].accuracy, names["verdict"].true_accuracy)

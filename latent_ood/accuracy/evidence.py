@@ -1,7 +1,7 @@
 """What a batch shows of its own accuracy: named statistics of each predicted class, or of the whole.
 
-Each function answers one question, and `docs/accuracy.md` says what each name means. To add a statistic, put it in
-one of their dicts and run `scripts/fit_estimator.py`, which prints what each is worth.
+Each function answers one question, and `docs/reference/accuracy.md` says what each name means.
+To add a statistic, put it in one of their dicts and run `scripts/fit_estimator.py`, which prints what each is worth.
 
 The batch's size is left out on purpose. With it, the networks learn that small batches are the ones of few classes.
 """

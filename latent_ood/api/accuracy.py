@@ -46,7 +46,7 @@ def estimate_accuracy(
         method: geometry (the default), or one with no interval: confidence, atc, agreement, cot, dispersion.
 
     Returns:
-        An `Estimate`: `.value`, and a 90% interval from `.low` to `.high`. The interval is empirical, not a guarantee.
+        An `Estimate`. Its 90% interval is empirical, and no guarantee.
 
     Raises:
         InputError: if the method is unknown, shapes disagree, a side has too few rows, or a value is not finite.

@@ -36,7 +36,7 @@ def ood_metrics(id_scores: Any, ood_scores: Any, *, resamples: int = 0, seed: in
         - `fpr95_ood_positive`: the share of in-distribution inputs flagged where 95% of OOD ones are.
 
     Raises:
-        InputError: if a side is empty, is not a vector, or holds NaN.
+        InputError: if a side is empty, is not a vector, or holds NaN or infinity.
 
     Example:
         >>> lo.ood_metrics([0.1, 0.2, 0.3, 0.6], [0.5, 0.9])["auroc"]

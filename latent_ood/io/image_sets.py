@@ -36,7 +36,7 @@ def read_images(source: Any, prepare: PhotoPreprocessing) -> Images:
 
     Args:
         source: `PATH[:PART]`, `tfds:NAME[:SPLIT]`, `images`, `(images, labels)`, `(images, labels, value_range)`, or
-            what `open_images` made of one. docs/data.md lists the forms under "Image sets".
+            what `open_images` made of one. docs/reference/data.md lists the forms under "Image sets".
         prepare: the size, crop and levels.
     """
     batch = open_images(source)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # a command on features does not wait for Pillow or JAX
     from latent_ood.io.listing import Listing
     from latent_ood.trained.model import TrainedModel
 
-DEFAULT_MODEL = "facebook/dinov2-small"  # docs/backbones.md has the measurements
+DEFAULT_MODEL = "facebook/dinov2-small"  # docs/results/backbones.md has the measurements
 DEFAULT_CLASSIFIER = "microsoft/resnet-50"  # for a method that needs the network's own logits
 
 

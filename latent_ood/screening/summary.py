@@ -15,7 +15,7 @@ from latent_ood.verdict.kinds import kinds
 from latent_ood.verdict.record import Verdict
 from latent_ood.verdict.sentences import Headline, count, decimals, findings, headline
 
-Summary = dict[str, Any]  # docs/monitoring.md lists the keys
+Summary = dict[str, Any]  # docs/reference/files.md lists the keys
 
 FORMAT_VERSION = 1
 _MOST_GROUPED, _MOST_NAMED = 1000, 10

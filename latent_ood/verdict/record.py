@@ -85,7 +85,7 @@ class Verdict:
 
     @property
     def drifted(self) -> bool:
-        """Whether the batch has more unfamiliar rows than chance explains: `p_value` is at most `level`.
+        """Whether the batch has more unfamiliar rows than chance explains. It is so if `p_value` is at most `level`.
 
         Example:
             >>> rng = np.random.default_rng(0)

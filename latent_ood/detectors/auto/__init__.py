@@ -1,4 +1,4 @@
-"""A detector that tunes itself on the reference, with no outliers. `docs/auto.md` derives it.
+"""A detector that tunes itself on the reference, with no outliers. `docs/reference/auto.md` derives it.
 
 A row may be of a new class, have a new look, or be on another scale. The first two are each a weighted sum of log
 distances, in standard deviations of rows that were left out, and the score is their soft maximum. For a new class, a
