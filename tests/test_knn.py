@@ -13,6 +13,7 @@ from scipy.spatial.distance import cdist
 
 import latent_ood as lo
 from latent_ood.api import distances
+from latent_ood.detectors.scoring import fit_state
 from latent_ood.kernels.knn import Index, device, groups, index, products, sketch, transfers
 from latent_ood.kernels.rows import unit_rows
 
@@ -390,3 +391,12 @@ def test_unit_rows_keeps_a_zero_row():
 
 def test_docstring_example():
     assert doctest.testmod(distances) == (0, 1)
+
+
+def test_layered_knn_takes_the_same_default_layer_in_a_compiled_fit(monkeypatch):
+    features, inner = np.random.default_rng(0).random((2, 60, 4), np.float32)
+    layers = {"inner": inner, "last": features}  # the last repeats the features
+    on_host = fit_state("layered_knn", lo.Embedding(features, layers=layers))
+    monkeypatch.setenv("LATENT_OOD_SCORING", "device")
+    compiled = fit_state("layered_knn", lo.Embedding(jnp.asarray(features), layers=jax.device_put(layers)))
+    assert compiled["layers"] == on_host["layers"] == ("features", "inner")

@@ -14,6 +14,8 @@ from latent_ood.kernels.arrays import Array
 
 def compiled_fit(method: str, reference: Embedding, options: dict[str, Any]) -> State:
     """Labels decide shapes, so a reference with others compiles again."""
+    if choose := getattr(find_method(method), "chosen_by_values", None):
+        options = options | choose(reference, options)
     rows = {"labels": reference.labels, "unlabelled": reference.unlabelled}
     program = _program(method, pickle.dumps((rows, list(reference.layers), options)))  # bytes compare by value
     return program(reference.features, reference.logits, list(reference.layers.values()), reference.head)

@@ -20,7 +20,7 @@ def row_identities(*matrices: Array) -> list[np.ndarray]:
         return np.einsum("ij,j->i", bits, _odd_factors(bits.shape[1]))
 
     # A few columns tell most rows apart, and only the rest are read whole.
-    parts = [np.array(_glanced(rows), order="C").view(np.uint64)[:, 0] for rows in matrices]
+    parts = [np.array(map_rows(_glanced, rows, least=2**13), order="C").view(np.uint64)[:, 0] for rows in matrices]
     ordered = np.sort(np.concatenate(parts))
     if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
         for rows, part in zip(matrices, parts, strict=True):

@@ -2,18 +2,19 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from latent_ood.devices import is_jax
+from latent_ood.devices import is_jax, use_jax
 from latent_ood.errors import InputError
 from latent_ood.kernels.arrays import Array, namespace, root
 from latent_ood.kernels.compiling import taken
-from latent_ood.parallel import in_parallel
+from latent_ood.parallel import in_parallel, plain_blas
 
 _BLOCK_VALUES = 2**18  # a block and its temporaries stay in a core's cache
+_DEVICE_VALUES = 2**26  # of one temporary
 _MOST_COPIED_BYTES = 2**28  # of a memory-mapped matrix
 
 
@@ -39,25 +40,36 @@ def class_members(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[np.n
 
 
 def map_rows(
-    function: Callable[[Array], Array], rows: Array, chosen: np.ndarray | None = None, least: int = 1
+    function: Callable[..., Array],
+    rows: Array,
+    chosen: np.ndarray | None = None,
+    least: int = 1,
+    *,
+    beside: Sequence[Array] = (),
+    width: int = 0,
 ) -> Array:
     """Applies a function of rows to all of them, or the `chosen` ones, on every core, in blocks of `least` or more.
 
-    A large result from a memory-mapped matrix goes to a temporary file, so that it need not fit in memory either.
-    A device takes all rows at once.
+    The function also gets the same rows of each matrix `beside` them. A device takes all rows at once, unless the
+    `width` of the function's widest temporary is given. A large result from a memory-mapped matrix goes to a temporary
+    file, so that it need not fit in memory either.
     """
-    if is_jax(rows):
-        return function(rows if chosen is None else taken(rows, chosen))
+    matrices, count = (rows, *beside), len(rows if chosen is None else chosen)
+    if any(map(is_jax, matrices)):
+        matrices = matrices if chosen is None else tuple(taken(matrix, chosen) for matrix in matrices)
+        if not width or count <= (size := max(least, _DEVICE_VALUES // width)):
+            return function(*matrices)
+        return use_jax().lax.map(lambda row: function(*(x[None] for x in row))[0], matrices, batch_size=size)
 
     def apply(part: slice) -> np.ndarray:
         with np.errstate(all="ignore"):
-            return function(rows[part] if chosen is None else rows[chosen[part]])
+            return function(*(matrix[part if chosen is None else chosen[part]] for matrix in matrices))
 
-    count = len(rows if chosen is None else chosen)
-    parts = blocks(count, max(least, _BLOCK_VALUES // max(1, rows[:1].size)))
+    parts = blocks(count, max(least, _BLOCK_VALUES // max(1, width, rows[:1].size)))
     if len(parts) == 1:
         return apply(parts[0])
-    sample = apply(slice(1))
+    with plain_blas():
+        sample = apply(slice(1))
     shape = (count, *sample.shape[1:])
     if count * sample.nbytes > _MOST_COPIED_BYTES and is_mapped(rows):
         results = (result for some in blocks(len(parts), 16) for result in in_parallel(apply, parts[some]))
@@ -97,6 +109,8 @@ def magnitudes(rows: Array) -> Array:
 
 def lengths(rows: Array) -> Array:
     """Euclidean, even where their squares would overflow or vanish."""
+    if not is_jax(rows) and (((squares := squared_norms(rows)) > 1e-30) & (squares < 1e30)).all():
+        return np.sqrt(squares)
     units = magnitudes(rows)
     return units[..., 0] * root(squared_norms(rows / units))
 

@@ -1,4 +1,4 @@
-"""The seed axis: `pmap` over devices, and `vmap` over the seeds that share one. Training and analysis both use it."""
+"""The seed axis: `pmap` over devices, and `vmap` over the seeds that share one."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -40,9 +40,6 @@ class SeedGrid:
         flat = jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:2]), *x.shape[2:]), jax.device_get(stacked))
         # Copies: a view of a CPU device's buffer would keep that from being donated.
         return [jax.tree.map(lambda x, i=i: np.array(x[i]), flat) for i in range(self.count)]
-
-    def device_of(self, place: int) -> Any:
-        return self.devices[place // self.per_device]
 
     def to_each(self, tree: Tree) -> Tree:
         """What a device's seeds share."""
