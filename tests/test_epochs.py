@@ -120,7 +120,7 @@ def test_both_ways_agree(trainers, count, batch_size, outliers):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_it_lowers_for_cuda_with_no_call_to_the_host(dtype):
     recipe = replace(RECIPE, model=ResNet20(3, 4, 1, dtype))
-    with mock.patch("latent_ood.training.seeds.as_cuda_graph", lambda mapped: mapped):  # which cannot be traced
+    with mock.patch("latent_ood.training.seeds.with_options", lambda _, mapped: mapped):  # which cannot be traced
         trainer = SeedTrainer(recipe, EXAMPLES, 2, whole_epochs=True)
     state = start(trainer, 2, recipe)
     with mock.patch("jax.default_backend", lambda: "gpu"):  # for the GPU's convolutions

@@ -1,129 +1,183 @@
-"""Convolution on a CPU, for images whose last axis is the batch.
+"""Layers for training a narrow network on a CPU, on images whose last axis is the batch.
 
-Few channels leave a CPU's vector units half empty, and a batch does not. One tile of every image is then a plain slice,
-and small enough to stay in cache from its first transform to its last.
+Few channels leave a CPU's vector units half empty, and a batch does not. BatchNorm and ReLU are applied to each tile
+of a convolution while it is in cache, and their sums are taken there too.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from latent_ood.kernels.winograd import TILE, minimal_filter, transform
+from latent_ood.kernels.halves import collect, deal
+from latent_ood.kernels.tiles import Cut, Images, Tile, pixel_sums, plan, sweep
 
-_FEWEST_IMAGES = 8
+_FEWEST_IMAGES = 64  # with fewer, the products are too short
+
+Pair = Float[Array, "2 c 1"]  # two values for each channel
+
+
+class Layer(NamedTuple):
+    kernel: Float[Array, "3 3 c o"]
+    scale: Float[Array, " o"]
+    offset: Float[Array, " o"]
 
 
 def suits(count: int) -> bool:
-    """Whether that many images are convolved faster with the batch last."""
-    return jax.default_backend() == "cpu" and count >= _FEWEST_IMAGES
+    """Whether that many images are to be trained on with these layers, which take them in two halves."""
+    return jax.default_backend() == "cpu" and count >= _FEWEST_IMAGES and count % 2 == 0
 
 
-class _Windows(NamedTuple):
-    """Each tile's place along one axis. A window never leaves the image: at an edge, its matrix does the padding."""
-
-    starts: np.ndarray  # [tiles]
-    matrices: np.ndarray  # [tiles, products, pixels of a window]
+def from_images(x: Float[Array, "n h w c"]) -> Images:
+    rows = deal(x.reshape(2, -1, *x.shape[1:])).transpose(2, 0, 1, 3, 4)
+    return lax.optimization_barrier(rows).transpose(0, 3, 1, 4, 2)  # in two steps, each of which stays in cache
 
 
-class _Axis(NamedTuple):
-    read: _Windows
-    taps: np.ndarray  # [products, size of the kernel]
-    write: _Windows
-    length: int  # of the result
+def pool(x: Images, cells: int) -> Float[Array, "n features"]:
+    """The means over `cells` by `cells` windows, in float32, with the batch first and whole again."""
+    x = x.reshape(cells, len(x) // cells, cells, x.shape[1] // cells, *x.shape[2:]).mean((1, 3), dtype=jnp.float32)
+    return collect(x.transpose(2, 4, 0, 1, 3)).reshape(-1, cells * cells * x.shape[3])
 
 
-def _windows(phases: list[tuple[np.ndarray, int]], spacing: int, tiles: int, length: int) -> _Windows:
-    """A phase is a matrix, and the first of the pixels, `spacing` apart, that it meets in the first tile."""
-    first = min(start for _, start in phases)
-    width = min(max(max(start + spacing * (m.shape[1] - 1) for m, start in phases) + 1 - first, spacing * TILE), length)
-    origins = spacing * TILE * np.arange(tiles)
-    starts = np.clip(origins + first, 0, length - width)
-    pixels = (starts - origins)[:, None, None] + np.arange(width)
-    parts = [m @ (start + spacing * np.arange(m.shape[1])[:, None] == pixels) for m, start in phases]
-    return _Windows(starts.astype(np.int32), np.concatenate(parts, 1))
+@jax.custom_vjp
+def relu(x: Images) -> Images:
+    """Stores its result and its gradient, which XLA would compute again from all the earlier blocks' branches."""
+    return lax.optimization_barrier(jnp.maximum(x, 0))
 
 
-def _axis(length: int, size: int, stride: int, padding: tuple[int, int], backward: bool) -> _Axis:
-    """A strided filter is a sum of plain ones, each on every `stride`-th tap and pixel."""
-    outputs = (length + sum(padding) - size) // stride + 1
-    reads, taps, writes = [], [], []
-    for phase in range(min(stride, size)):
-        own, first = np.eye(size)[phase::stride], phase - padding[0]
-        plain = minimal_filter(len(own))
-        taps.append(plain.taps @ (own[::-1] if backward else own))
-        reads.append((plain.read, 1 - len(own) - first // stride if backward else first))
-        writes.append((plain.write.T, first % stride if backward else 0))
-    sides = [(stride, length), (1, outputs)]
-    (read_spacing, read_length), (write_spacing, write_length) = sides[::-1] if backward else sides
-    tiles = -(-write_length // (write_spacing * TILE))
-    read, write = (
-        _windows(reads, read_spacing, tiles, read_length),
-        _windows(writes, write_spacing, tiles, write_length),
+relu.defvjp(
+    lambda x: (lax.optimization_barrier(jnp.maximum(x, 0)),) * 2,
+    lambda y, grad: (lax.optimization_barrier(jnp.where(y > 0, grad, 0)),),
+)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _at_each_pixel(x: Array, shape: tuple[int, ...]) -> Array:
+    """A broadcast whose gradient is summed in a fixed order."""
+    return jnp.broadcast_to(x, shape)
+
+
+_at_each_pixel.defvjp(
+    lambda x, shape: (jnp.broadcast_to(x, shape), None), lambda shape, _, grad: (pixel_sums(grad, grad)[:, 0],)
+)
+
+
+def pointwise(x: Images, kernel: Float[Array, "1 1 c o"], bias: Float[Array, " o"], stride: int) -> Images:
+    """A 1x1 convolution."""
+    x = x[::stride, ::stride]
+    columns = jnp.broadcast_to(bias[:, None], (len(bias), x.shape[4]))
+    own = (deal(jnp.stack([each, each])) for each in (kernel[0, 0].T, columns))
+    matrices, biases = (_at_each_pixel(each, x.shape[:2] + each.shape) for each in own)
+    return (matrices @ x + biases).astype(x.dtype)
+
+
+def normalized_convolutions(
+    x: Images, layers: Sequence[Layer], stride: int, epsilon: float
+) -> tuple[Images, list[Float[Array, "2 o"]]]:
+    """Convolution and BatchNorm for each layer, with ReLU between them. The first has the stride.
+
+    It pads as Keras' "same" does. Also returns each layer's mean and variance, which carry no gradient.
+    """
+    y, moments = _chain((stride, *[1] * (len(layers) - 1)), epsilon, x, layers)
+    return y, lax.stop_gradient(moments)
+
+
+class _Kept(NamedTuple):
+    """Of one layer, for the backward pass. Nothing that has been normalised is stored."""
+
+    layer: Layer
+    x: Images  # the last layer's convolution, or the first one's input
+    norm: Pair | None  # the last layer's shift and gain
+    y: Images
+    sums: Float[Array, "parts 2 o n"]  # of `y` and of its square
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _chain(strides: tuple[int, ...], epsilon: float, x: Images, layers: Sequence[Layer]) -> tuple[Images, list[Array]]:
+    return _forward(strides, epsilon, x, layers)[0]
+
+
+def _forward(
+    strides: tuple[int, ...], epsilon: float, x: Images, layers: Sequence[Layer]
+) -> tuple[tuple[Images, list[Array]], list[_Kept]]:
+    norm, kept, all_moments = None, [], []
+    for stride, layer in zip(strides, layers, strict=True):
+        y, sums = _convolve(stride, x, norm, layer.kernel)
+        kept.append(_Kept(layer, x, norm, y, sums := collect(sums)))
+        x, (norm, moments) = y, _normalization(epsilon, len(y) * y.shape[1], layer, sums)
+        all_moments.append(moments)
+    return (_normalized(x, norm).astype(x.dtype), all_moments), kept
+
+
+def _backward(
+    strides: tuple[int, ...], epsilon: float, kept: list[_Kept], grads: tuple[Images, list[Array]]
+) -> tuple[Images, list[Layer]]:
+    grad, grad_sums, layer_grads = grads[0], pixel_sums(grads[0], kept[-1].y), []
+    for stride, (layer, x, norm, y, sums) in zip(strides[::-1], kept[::-1], strict=True):
+        own, pull, _ = jax.vjp(partial(_normalization, epsilon, len(y) * y.shape[1]), layer, sums, has_aux=True)
+        layer_grad, sums_grad = pull(collect(grad_sums).sum((0, 3))[..., None])
+        sums_grad = lax.optimization_barrier(sums_grad[0, ..., :1])  # it is the same for every image
+        grad, grad_sums, kernel_grad = _convolve_backward(stride, x, norm, layer.kernel, y, grad, own[1], sums_grad)
+        layer_grads.append(layer_grad._replace(kernel=collect(kernel_grad).sum(0)))
+    return grad, layer_grads[::-1]
+
+
+_chain.defvjp(_forward, _backward)
+
+
+def _normalization(epsilon: float, pixels: int, layer: Layer, sums: Array) -> tuple[Pair, Float[Array, "2 o"]]:
+    """The shift and the gain, then the mean and the variance."""
+    mean, mean_square = sums.mean((0, 3)) / pixels
+    variance = jnp.maximum(mean_square - jnp.square(mean), 0)
+    gain = layer.scale * lax.rsqrt(variance + epsilon)
+    return lax.optimization_barrier(jnp.stack([layer.offset - mean * gain, gain])[..., None]), jnp.stack(
+        [mean, variance]
     )
-    return _Axis(read, np.concatenate(taps), write, write_length)
 
 
-def _sweep(axes: list[_Axis], source: Array, kernel: Array, partner: Array | None = None) -> tuple[Array, Array]:
-    """Filters `source`. Also returns the gradient for `kernel` of the result's inner product with `partner`."""
-    (down, across), (_, _, outputs, _), count = axes, kernel.shape, source.shape[-1]
-    wide = jnp.promote_types(source.dtype, jnp.float32)
-    taps = [axis.taps.astype(wide) for axis in axes]
-    weights = transform(kernel.astype(wide), *taps)
-
-    def place(index: Array, windows: list[_Windows]) -> tuple[list[Array], list[Array]]:
-        tiles = list(zip(windows, (lax.div(index, columns), lax.rem(index, columns)), strict=True))
-        corner = [jnp.asarray(each.starts)[tile] for each, tile in tiles] + [np.int32(0)] * 2
-        return corner, [jnp.asarray(each.matrices, wide)[tile] for each, tile in tiles]
-
-    def transformed(images: Array, corner: list[Array], matrices: list[Array]) -> Array:
-        shape = (*(matrix.shape[1] for matrix in matrices), *images.shape[2:])
-        return transform(lax.dynamic_slice(images, corner, shape, allow_negative_indices=False).astype(wide), *matrices)
-
-    def add_tile(totals: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], None]:
-        result, weights_grad = totals
-        inputs = transformed(source, *place(index, [down.read, across.read]))
-        corner, matrices = place(index, [down.write, across.write])
-        if partner is not None:
-            weights_grad += jnp.einsum("abon,abcn->aboc", transformed(partner, corner, matrices), inputs)
-        tile = transform(weights @ inputs, *(matrix.T for matrix in matrices)).astype(result.dtype)
-        return (lax.dynamic_update_slice(result, tile, corner, allow_negative_indices=False), weights_grad), None
-
-    columns = np.int32(len(across.read.starts))
-    # Any value will do. XLA would share an array of zeros among all layers, and copy it for each.
-    empty = jnp.full((down.length, across.length, outputs, count), source[0, 0, 0, 0]), jnp.zeros_like(weights)
-    # Last tile first: where it overhangs the image, its window is moved onto its neighbour's, which must overwrite it.
-    (result, weights_grad), _ = lax.scan(
-        add_tile, empty, np.arange(len(down.read.starts) * columns, dtype=np.int32)[::-1]
-    )
-    return result, transform(weights_grad, *(matrix.T for matrix in taps)).astype(kernel.dtype)
+def _normalized(x: Images, norm: Pair) -> Images:
+    return x * norm[1] + norm[0]
 
 
-def _axes(x: Array, kernel: Array, stride: int, backward: bool) -> list[_Axis]:
-    paddings = lax.padtype_to_pads(x.shape[:2], kernel.shape[:2], (stride, stride), "SAME")
-    return [_axis(x.shape[i], kernel.shape[i], stride, paddings[i], backward) for i in range(2)]
+def _for_tiles(values: Float[Array, "... c 1"] | None, x: Images) -> Array | None:
+    """Repeated for each image."""
+    if values is None:
+        return None
+    repeated = jnp.broadcast_to(values[..., None, :, :], (*values.shape[:-2], *x.shape[2:]))
+    return lax.optimization_barrier(lax.collapse(repeated, values.ndim - 2))
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(2,))
-def convolve(x: Float[Array, "h w c n"], kernel: Float[Array, "k k c o"], stride: int) -> Float[Array, "h2 w2 o n"]:
-    """Pads as Keras' "same" does. A kernel has up to three taps for each step of the stride."""
-    return _forward(x, kernel, stride)
+def _layer_input(x: Tile, norm: Array | None) -> Tile:
+    return x if norm is None else jnp.maximum(_normalized(x, norm), 0)
 
 
-@partial(jax.jit, static_argnums=2)  # layers of one shape are then traced once
-def _forward(x: Array, kernel: Array, stride: int) -> Array:
-    return _sweep(_axes(x, kernel, stride, False), x, kernel.swapaxes(2, 3))[0]
+@partial(jax.jit, static_argnums=0)  # layers of one shape are then traced once
+def _convolve(stride: int, x: Images, norm: Pair | None, kernel: Array) -> tuple[Images, Array]:
+    axes, norm = plan(x, len(kernel), stride, backward=False), _for_tiles(norm, x)
+    return sweep(axes, kernel.swapaxes(2, 3), x, lambda cut: _layer_input(cut(x), norm), lambda _, y: (y, y))[:2]
 
 
 @partial(jax.jit, static_argnums=0)
-def _backward(stride: int, inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
-    # The gradient for `x` is a convolution of `grad`, so one transform of `grad` serves both gradients.
-    x, kernel = inputs
-    return _sweep(_axes(x, kernel, stride, True), grad, kernel, partner=x)
+def _convolve_backward(
+    stride: int, x: Images, norm: Pair | None, kernel: Array, y: Images, grad: Images, gain: Array, sums_grad: Pair
+) -> tuple[Images, Array, Array]:
+    """From the gradient for normalised `y`: that for normalised `x`, the sums that give `norm`'s, and `kernel`'s.
 
+    The first is a convolution of the gradient for `y`, so one transform of that serves the kernel's too.
+    """
+    norm, gain, sums_grad = _for_tiles(norm, x), _for_tiles(gain, y), _for_tiles(sums_grad, y)
 
-convolve.defvjp(lambda x, kernel, stride: (_forward(x, kernel, stride), (x, kernel)), _backward)
+    def y_grad(cut: Cut) -> Tile:
+        return cut(grad) * gain + cut(y) * (2 * sums_grad[1]) + sums_grad[0]
+
+    def inputs(cut: Cut) -> Tile:
+        return _layer_input(cut(x), norm)
+
+    def finish(cut: Cut, tile: Tile) -> tuple[Tile, Tile]:
+        return tile if norm is None else jnp.where(inputs(cut) > 0, tile, 0), cut(x)
+
+    return sweep(plan(x, len(kernel), stride, backward=True), kernel, grad, y_grad, finish, inputs)

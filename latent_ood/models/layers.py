@@ -11,8 +11,8 @@ from flax import linen as nn
 from flax import traverse_util
 from jax import Array, lax
 
-from latent_ood.kernels import batch_last
-from latent_ood.kernels.batch_norm import along, batch_norm
+from latent_ood.kernels.batch_last import Layer, normalized_convolutions
+from latent_ood.kernels.batch_norm import batch_norm
 from latent_ood.kernels.convolution import convolve, convolve_transformed, transform_kernel
 from latent_ood.models.contract import Variables
 
@@ -47,36 +47,43 @@ class Conv(nn.Module):
     epsilon: float = 1e-3
     use_bias: bool = True
     centered: bool = False  # PyTorch's padding, which differs from Keras' at stride 2
-    batch_last: bool = False  # images are [h, w, c, n], and are padded as in Keras
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
-        shape, axis = (self.channels,), 2 if self.batch_last else 3
-        spread = partial(along, axis=axis)
-        kernel = self.param("kernel", he_normal, (self.size, self.size, x.shape[axis], *shape))
+        shape = (self.channels,)
+        kernel = self.param("kernel", he_normal, (self.size, self.size, x.shape[-1], *shape))
         bias = self.param("bias", nn.initializers.zeros, shape) if self.use_bias else jnp.zeros(shape)
-        convolution = batch_last.convolve if self.batch_last else partial(convolve, centered=self.centered)
         if self.stride == 1 and self.has_variable(_TRANSFORMED, "kernel"):
             y = convolve_transformed(x, self.get_variable(_TRANSFORMED, "kernel"))
         else:
-            y = convolution(x, kernel.astype(x.dtype), self.stride)
+            y = convolve(x, kernel.astype(x.dtype), self.stride, self.centered)
         if not self.normalize:
-            return y + spread(bias.astype(y.dtype))
+            return y + bias.astype(y.dtype)
         scale = self.param("scale", nn.initializers.ones, shape)
         offset = self.param("offset", nn.initializers.zeros, shape)
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
         variance = self.variable("batch_stats", "variance", jnp.ones, shape)
         if train:
-            y, batch_mean, batch_variance = batch_norm(y, scale, offset, self.epsilon, axis)
+            y, batch_mean, batch_variance = batch_norm(y, scale, offset, self.epsilon)
             # Normalising cancels the bias, so it need only move the recorded mean.
             self.put_variable(BATCH_MOMENTS, "mean", batch_mean + bias)
             self.put_variable(BATCH_MOMENTS, "variance", batch_variance)
             return y
         gain = scale * lax.rsqrt(variance.value + self.epsilon)
-        return (y.astype(jnp.float32) * spread(gain) + spread((bias - mean.value) * gain + offset)).astype(y.dtype)
+        return (y.astype(jnp.float32) * gain + ((bias - mean.value) * gain + offset)).astype(y.dtype)
 
 
 TorchConv = partial(Conv, epsilon=1e-5, use_bias=False, centered=True)
+
+
+def batch_last_convs(parent: nn.Module, names: tuple[str, ...], x: Array, stride: int = 1) -> Array:
+    """Trains `parent`'s plain `Conv`s of those names, with ReLU between them, on images with the batch last."""
+    params = [parent.get_variable("params", name) for name in names]
+    layers = [Layer(own["kernel"], own["scale"], own["offset"]) for own in params]
+    y, moments = normalized_convolutions(x, layers, stride, Conv.epsilon)
+    for name, own, (mean, variance) in zip(names, params, moments, strict=True):
+        parent.put_variable(BATCH_MOMENTS, name, {"mean": mean + own["bias"], "variance": variance})
+    return y
 
 
 def with_transformed_kernels(variables: Variables) -> Variables:

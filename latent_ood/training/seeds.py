@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from latent_ood.training.grid import SeedGrid, as_cuda_graph
+from latent_ood.kernels.halves import PAIRS
+from latent_ood.training.grid import CPU_STEP, CUDA_GRAPH, SeedGrid, with_options
 from latent_ood.training.step import (
     Examples,
     Recipe,
@@ -31,14 +32,17 @@ class SeedTrainer(SeedGrid):
 
     With `whole_epochs`, an epoch is one call, and it consumes the state that it is given. That is the default except on
     the CPU, where convolutions' gradients are many times slower inside a scan. Streamed examples need a call a step.
+    Where there are CPU devices to spare, each seed gets a pair, which share the batches that its network can halve.
     """
 
     def __init__(
         self, recipe: Recipe, examples: Examples, count: int, stream: str = "auto", *, whole_epochs: bool | None = None
     ) -> None:
-        super().__init__(count)
         total = len(examples.labels)
         self._sizes = recipe.batch_sizes(total)
+        has_room = not whole_epochs and 2 * count <= jax.local_device_count()
+        halved = set(filter(recipe.trains_in_halves, self._sizes)) if has_room else set()
+        super().__init__(count, copies=2 if halved else 1)
         room = (self.devices[0].memory_stats() or {}).get("bytes_limit", 2 * _MOST_COPIED_BYTES) / 2
         fits = sum(part.nbytes for part in jax.tree.leaves(examples)) <= room
         self._streams = stream == "always" or (stream == "auto" and not fits)
@@ -49,12 +53,21 @@ class SeedTrainer(SeedGrid):
         def rows(size: int, state: State, order: Array, ahead: Array) -> Any:
             return batch_rows(recipe, size, examples.outlier_count, state.seed, state.step + ahead, order)
 
+        def step(function: Callable[..., Any], size: int) -> Callable[..., Any]:
+            mapped = self.map(function, axis=PAIRS if size in halved else None)
+            return with_options(CPU_STEP, mapped) if self.devices[0].platform == "cpu" else mapped
+
+        def streamed(state: State, batch: Examples, _: None) -> tuple[State, dict[str, Array]]:
+            return train_step(recipe, total, state, batch)
+
         # Each compiles at its first call, so those of the other ways to train cost nothing.
-        self._epoch = as_cuda_graph(self.map(lambda state, both: train_whole_epoch(recipe, state, *both), donate=(0,)))
+        self._epoch = with_options(
+            CUDA_GRAPH, self.map(lambda state, both: train_whole_epoch(recipe, state, *both), donate=(0,))
+        )
         self._order = self.map(lambda seed, epoch: epoch_order(seed, epoch, total))
-        self._steps = {size: self.map(partial(train_next_batch, recipe, size)) for size in set(self._sizes)}
+        self._steps = {size: step(partial(train_next_batch, recipe, size), size) for size in set(self._sizes)}
         self._rows = {size: self.map(partial(rows, size)) for size in set(self._sizes)}
-        self._streamed_step = self.map(lambda state, batch, _: train_step(recipe, total, state, batch))
+        self._streamed_steps = {size: step(streamed, size) for size in set(self._sizes)}
         self._examples = examples if self._streams else self.place(self.to_each(examples))
 
     def train_epoch(self, state: State, epoch: int) -> tuple[State, list[dict[str, float]]]:
@@ -85,7 +98,7 @@ class SeedTrainer(SeedGrid):
             before_call(size)
             if self._streams:
                 batch = take_rows(self._examples, *jax.device_get(rows[ahead]))
-                state, metrics = self._streamed_step(state, batch, None)
+                state, metrics = self._streamed_steps[size](state, batch, None)
             else:
                 state, metrics = self._steps[size](state, order, self._examples)
             history.append(metrics)

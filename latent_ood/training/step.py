@@ -16,9 +16,11 @@ from flax import traverse_util
 from jax import Array, lax
 
 from latent_ood.errors import InputError
+from latent_ood.kernels.batch_last import suits
 from latent_ood.models.contract import Outputs, Variables
 from latent_ood.models.initial import initial_variables
 from latent_ood.models.layers import BATCH_MOMENTS
+from latent_ood.models.resnet20 import ResNet20
 from latent_ood.training.losses import OUTLIER, cross_entropy
 
 # Every random draw derives from (seed, stream, counter), so a seed needs no company and no stored key.
@@ -63,6 +65,10 @@ class Recipe:
     def batch_sizes(self, count: int) -> list[int]:
         """Of one epoch's steps. The last may be short."""
         return [min(self.batch_size, count - start) for start in range(0, count, self.batch_size)]
+
+    def trains_in_halves(self, size: int) -> bool:
+        """Whether a pair of devices can share a batch of that size."""
+        return type(self.model) is ResNet20 and suits(size)
 
     def steps(self, count: int) -> int:
         return self.epochs * self.steps_per_epoch(count)

@@ -66,7 +66,7 @@ def ours(blocks: int, count: int, seeds: int, epochs: int, dtype: str = "float32
     return work
 
 
-def _keras(blocks: int, count: int, epochs: int) -> Work:
+def _keras(blocks: int, count: int, epochs: int, xla: bool = False) -> Work:
     runtime.reuse_freed_memory()
     model = peers.keras_resnet20(blocks)
     import keras
@@ -76,7 +76,7 @@ def _keras(blocks: int, count: int, epochs: int) -> Work:
         return tf.clip_by_value(x + tf.random.normal(tf.shape(x), stddev=SIGMA), -1, 1), *rest
 
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.Adam(1e-3), loss, jit_compile=False)
+    model.compile(keras.optimizers.Adam(1e-3), loss, jit_compile=xla)
     data = tf.data.Dataset.from_tensor_slices(examples(count)).shuffle(count).batch(BATCH).map(add_noise).prefetch(2)
     return lambda: model.fit(data, epochs=epochs, verbose=0, shuffle=False).history["loss"][-1]
 
@@ -131,6 +131,7 @@ def cases(inputs: Inputs) -> Iterator[Case]:
         "ours, a seed a core": partial(ours, depth, count, seeds, epochs),
         "ours, one seed": partial(ours, depth, count, 1, seeds * epochs),
         "Keras": partial(_keras, depth, count, seeds * epochs),
+        "Keras, XLA": partial(_keras, depth, count, seeds * epochs, xla=True),
         "PyTorch": partial(pytorch, initial_variables(depth), count, seeds * epochs),
     }
     yield case("ResNet-20 training", sides, count * seeds * epochs)
