@@ -12,7 +12,7 @@ from latent_ood.detectors.scoring import fit_state
 from latent_ood.embedding import Head
 from latent_ood.kernels import principal
 from latent_ood.kernels.arrays import cholesky_inverse, times_upper, transposed
-from latent_ood.kernels.blockwise import ranked_value
+from latent_ood.kernels.distribution import ranked_value
 from latent_ood.kernels.moments import class_means
 from latent_ood.kernels.subspace import class_directions
 
@@ -59,7 +59,7 @@ def test_vims_origin_is_the_pseudo_inverses(is_singular):
 
 @pytest.mark.parametrize("sample", [1, 2**14])  # so small a sample misses nearly every rank
 def test_a_ranked_value_is_the_sorted_one(sample, monkeypatch):
-    monkeypatch.setattr("latent_ood.kernels.blockwise._SAMPLE", sample)
+    monkeypatch.setattr("latent_ood.kernels.distribution._SAMPLE", sample)
     rows = np.random.default_rng(0).standard_normal((3000, 100), np.float32)
     for matrix in (rows, np.maximum(rows, 0), rows.T, rows[:1, :1]):
         ranks = (np.array([0, 0.3, 0.9, 1]) * (matrix.size - 1)).astype(int)

@@ -13,7 +13,8 @@ from sklearn.preprocessing import normalize
 
 import latent_ood as lo
 from latent_ood.detectors import METHODS, needs_perturbed
-from latent_ood.kernels.blockwise import map_blocks, row_histograms
+from latent_ood.kernels.distribution import row_histograms
+from latent_ood.kernels.rows import map_rows
 
 LEADERS = ["nci", "neco", "weiper", "corp", "adascale"]
 
@@ -133,8 +134,8 @@ def test_a_devices_blocks_change_no_score_or_slope(method, monkeypatch):
         return found, pull_back(jax.numpy.ones_like(found))[0].features
 
     whole = scores_and_slopes()
-    monkeypatch.setattr("latent_ood.kernels.blockwise._DEVICE_VALUES", 1)
-    assert "scan" in str(jax.make_jaxpr(lambda x: map_blocks(lambda x: x, WIDTH, x))(rows.features))
+    monkeypatch.setattr("latent_ood.kernels.rows._DEVICE_VALUES", 1)
+    assert "scan" in str(jax.make_jaxpr(lambda x: map_rows(lambda x: x, x, width=WIDTH))(rows.features))
     for found, expected in zip(scores_and_slopes(), whole, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
 

@@ -13,8 +13,7 @@ from latent_ood.detectors.common import State, log_sum_exp, option, switch
 from latent_ood.embedding import PERTURBED, Embedding
 from latent_ood.errors import InputError
 from latent_ood.kernels.arrays import Array, namespace
-from latent_ood.kernels.blockwise import map_blocks
-from latent_ood.kernels.rows import sampled_rows
+from latent_ood.kernels.rows import map_rows, sampled_rows
 
 NEEDS_PERTURBED = True
 
@@ -23,19 +22,19 @@ _MOST_ROWS = 5000  # that a row is ranked among
 
 def fit(reference: Embedding, *, low: float = 0.6, high: float = 0.65, on_logits: bool = False) -> State:
     """The default quantiles are the mildest that the author tries. Higher ones fail on some networks."""
-    width, matrices = len(reference.need("head").weights), _matrices(reference)
+    width, (rows, moved) = len(reference.need("head").weights), _matrices(reference)
     if option("low", low, 0, 1) > option("high", high, 0, 1):
         raise InputError(f"low must be at most high, {high}, not {low}")
-    xp, chosen = namespace(*matrices), sampled_rows(len(reference), _MOST_ROWS)
-    known = map_blocks(lambda x, moved: _instability(x, moved, xp.sort(x, 1)), width, *(x[chosen] for x in matrices))
+    xp, chosen = namespace(rows, moved), sampled_rows(len(reference), _MOST_ROWS)
+    known = map_rows(lambda x, other: _instability(x, other, xp.sort(x, 1)), rows, chosen, beside=[moved], width=width)
     # By rank: how many features lie below the quantile.
     smaller = np.round(width * np.linspace(high, low, len(chosen) + 1)).clip(0, width - 1).astype(np.int32)
     return State(instabilities=xp.sort(known), smaller=smaller, on_logits=switch("on_logits", on_logits))
 
 
 def score(state: State, inputs: Embedding) -> Array:
-    head, matrices = inputs.need("head"), _matrices(inputs)
-    xp, width = namespace(*matrices), len(head.weights)
+    head, (rows, perturbed) = inputs.need("head"), _matrices(inputs)
+    xp, width = namespace(rows, perturbed), len(head.weights)
 
     def of_block(block: Array, moved: Array) -> Array:
         ordered = xp.sort(block, 1)
@@ -47,7 +46,7 @@ def score(state: State, inputs: Embedding) -> Array:
             return -log_sum_exp(ratio**2 * head(block))
         return -log_sum_exp(xp.exp(ratio) * (block @ head.weights) + head.bias)
 
-    return map_blocks(of_block, max(head.weights.shape), *matrices)
+    return map_rows(of_block, rows, least=256, beside=[perturbed], width=max(head.weights.shape))
 
 
 def _matrices(record: Embedding) -> tuple[Array, Array]:

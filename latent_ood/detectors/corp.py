@@ -11,10 +11,9 @@ import numpy as np
 from latent_ood.detectors.common import State, option
 from latent_ood.embedding import Embedding
 from latent_ood.kernels.arrays import Array, namespace, root
-from latent_ood.kernels.blockwise import map_blocks
 from latent_ood.kernels.moments import mean_row
 from latent_ood.kernels.principal import principal_axes
-from latent_ood.kernels.rows import sampled_rows, squared_norms, unit_rows
+from latent_ood.kernels.rows import map_rows, sampled_rows, squared_norms, unit_rows
 
 REMEMBERS = "directions"
 
@@ -29,7 +28,7 @@ def fit(reference: Embedding, *, gamma: float = 2.0, variance: float = 0.8, four
         frequencies=math.sqrt(2 * gamma) * rng.standard_normal((rows.shape[1], count), np.float32),
         phases=2 * math.pi * rng.random(count, np.float32),
     )
-    mapped = map_blocks(lambda x: _mapped(state, x), count, rows[sampled_rows(len(rows), _MOST_ROWS)], least=512)
+    mapped = map_rows(lambda x: _mapped(state, x), rows, sampled_rows(len(rows), _MOST_ROWS), least=512, width=count)
     center = mean_row(mapped).astype(rows.dtype)
     # Shapes may not depend on values, so all axes that could be needed are stored, and the spare ones are zero.
     axes, kept = principal_axes(mapped, center, math.ceil(variance * min(mapped.shape)), variance)
@@ -44,7 +43,7 @@ def score(state: State, inputs: Embedding) -> Array:
         points = _mapped(state, block) - state["mapped_mean"]
         return root(xp.maximum(squared_norms(points) - squared_norms(points @ axes.T), 0) * (2 / count))
 
-    return map_blocks(of_block, count, rows, least=512)
+    return map_rows(of_block, rows, least=512, width=count)
 
 
 def _mapped(state: State, rows: Array) -> Array:

@@ -7,9 +7,8 @@ outliers. It is 0 by default, since no other value suits every network.
 from latent_ood.detectors.common import State, option
 from latent_ood.embedding import Embedding
 from latent_ood.kernels.arrays import Array, namespace, transposed
-from latent_ood.kernels.blockwise import map_blocks
 from latent_ood.kernels.moments import mean_row
-from latent_ood.kernels.rows import lengths
+from latent_ood.kernels.rows import lengths, map_rows
 
 
 def fit(reference: Embedding, *, norm_weight: float = 0) -> State:
@@ -32,4 +31,4 @@ def score(state: State, inputs: Embedding) -> Array:
         return -alignment if isinstance(weight, int) else -alignment - weight * abs(block).sum(1)
 
     given = () if inputs.logits is None else (inputs.logits,)
-    return map_blocks(of_block, 2 * max(head.weights.shape), rows, *given, least=512)
+    return map_rows(of_block, rows, least=512, beside=given, width=max(head.weights.shape))

@@ -3,7 +3,7 @@
 from latent_ood.detectors.common import State, log_sum_exp, option
 from latent_ood.embedding import Embedding
 from latent_ood.kernels.arrays import Array, namespace
-from latent_ood.kernels.blockwise import ranked_value
+from latent_ood.kernels.distribution import ranked_value
 from latent_ood.kernels.rows import map_rows
 
 _MOST_VALUES = 2**25  # beyond it, evenly spaced rows give the quantile

@@ -5,13 +5,15 @@ class's weights are moved at random by `distance` times their length. The score 
 plus `logit_weight` times the second's, less `msp_weight` times the copies' mean largest probability.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from latent_ood.detectors.common import State, option
 from latent_ood.embedding import Embedding, Head
 from latent_ood.kernels.arrays import Array, namespace
-from latent_ood.kernels.blockwise import map_blocks, row_histograms
-from latent_ood.kernels.rows import lengths, sampled_rows, unit_rows
+from latent_ood.kernels.distribution import row_histograms
+from latent_ood.kernels.rows import lengths, map_rows, sampled_rows, unit_rows
 
 _BINS, _WINDOW = 100, 20  # a row's histograms are smoothed over the window
 _FLOORS = np.float32([[0.01], [0.025]])  # added to every bin, of the features and of the logits
@@ -40,14 +42,14 @@ def fit(
     )
     state.update(logit_weight=option("logit_weight", logit_weight, 0), msp_weight=option("msp_weight", msp_weight, 0))
 
-    def extremes(block: Array) -> Array:
-        return xp.stack([xp.stack([x.min(1), x.max(1)], 1) for x in _values(state, block)], 1)
+    def extremes(*values: Array) -> Array:
+        return xp.stack([xp.stack([x.min(1), x.max(1)], 1) for x in values], 1)
 
-    found = map_blocks(extremes, _width(state), rows)
+    found = _in_blocks(extremes, state, rows)
     low, span = found.min((0, 2)), xp.ptp(found, (0, 2))
     step = xp.where(span > 0, span, 1) / _BINS
     state.update(first=low + step / 2, step=step)
-    usual = map_blocks(lambda x: _histograms(state, _values(state, x)), _width(state), rows).mean(0)
+    usual = _in_blocks(lambda *values: _histograms(state, values), state, rows).mean(0)
     return State(state, usual=_floored(usual))
 
 
@@ -55,26 +57,23 @@ def score(state: State, inputs: Embedding) -> Array:
     xp, classes = namespace(rows := inputs.need("features")), len(inputs.need("head").bias)
     smoothing = _moving_average()
 
-    def of_block(block: Array) -> Array:
-        values = _values(state, block)
+    def of_block(*values: Array) -> Array:
         own = _floored((_histograms(state, values).reshape(-1, _BINS) @ smoothing).reshape(-1, 2, _BINS))
         of_features, of_logits = ((own - state["usual"]) * xp.log(own / state["usual"])).sum(2).T
-        logits = values[1].reshape(len(block), classes, len(state["bias"]) // classes)
+        logits = values[1].reshape(len(own), classes, len(state["bias"]) // classes)
         confidence = (1 / xp.exp(logits - logits.max(1, keepdims=True)).sum(1)).mean(1)
         return of_features + state["logit_weight"] * of_logits - state["msp_weight"] * confidence
 
-    return map_blocks(of_block, _width(state), rows)
+    return _in_blocks(of_block, state, rows)
 
 
-def _width(state: State) -> int:
-    return max(state["weights"].shape)
+def _in_blocks(function: Callable[[Array, Array], Array], state: State, rows: Array) -> Array:
+    """Of the features and all copies' logits. The product takes many rows, and the function as few as fit the cache."""
+    head, width = Head(state["weights"], state["bias"]), max(state["weights"].shape)
+    return map_rows(lambda x: map_rows(function, x, beside=[head(x)], width=width), rows, least=512, width=width)
 
 
-def _values(state: State, rows: Array) -> tuple[Array, Array]:
-    return rows, Head(state["weights"], state["bias"])(rows)
-
-
-def _histograms(state: State, values: tuple[Array, Array]) -> Array:
+def _histograms(state: State, values: tuple[Array, ...]) -> Array:
     """[rows, 2, bins]"""
     places = ((x - first) / step for x, first, step in zip(values, state["first"], state["step"], strict=True))
     return namespace(*values).stack([row_histograms(x, _BINS) for x in places], 1)

@@ -1,34 +1,14 @@
-"""Functions of several matrices' rows, or with wide temporaries, in bounded memory on the host and on a device."""
-
-from collections.abc import Callable
+"""How a matrix's values are distributed: a quantile of them all, and each row's histogram."""
 
 import numpy as np
 
-from latent_ood.devices import is_jax, use_jax
+from latent_ood.devices import is_jax
 from latent_ood.kernels.arrays import Array, namespace
 from latent_ood.kernels.rows import blocks
 from latent_ood.parallel import in_parallel
 
-_HOST_VALUES, _DEVICE_VALUES = 2**18, 2**26  # of one temporary
+_BLOCK_VALUES = 2**18
 _SAMPLE = 2**14  # values
-
-
-def map_blocks(function: Callable[..., Array], width: int, *matrices: Array, least: int = 128) -> Array:
-    """Applies a function to the same rows of each matrix. `width` is that of its widest temporary.
-
-    A block has `least` rows or more, or a product would spend its time reading the other matrix.
-    """
-    count = len(matrices[0])
-    if any(map(is_jax, matrices)):
-        if count <= (size := max(least, _DEVICE_VALUES // width)):
-            return function(*matrices)
-        return use_jax().lax.map(lambda row: function(*(x[None] for x in row))[0], matrices, batch_size=size)
-
-    def apply(part: slice) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            return function(*(matrix[part] for matrix in matrices))
-
-    return np.concatenate(in_parallel(apply, blocks(count, max(least, _HOST_VALUES // width))))
 
 
 def ranked_value(rows: Array, rank: int) -> Array:
@@ -44,7 +24,7 @@ def ranked_value(rows: Array, rank: int) -> Array:
             is_below = (block := rows[part].ravel()) < low
             return np.count_nonzero(is_below), block.compress((block <= high) ^ is_below)
 
-        below, between = zip(*in_parallel(split, blocks(len(rows), 1 + _HOST_VALUES // rows.shape[1])), strict=True)
+        below, between = zip(*in_parallel(split, blocks(len(rows), 1 + _BLOCK_VALUES // rows.shape[1])), strict=True)
         if 0 <= rank - sum(below) < sum(map(len, between)):
             rows, rank = np.concatenate(between), rank - sum(below)
     return namespace(rows).sort(rows, None)[rank]  # `partition` is several times slower when most values are 0
