@@ -161,8 +161,11 @@ def image_digests(images: np.ndarray) -> np.ndarray:
 
 
 def map_files(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """A thread takes several at once, since handing over a small file costs as much as reading it."""
+    step = max(1, min(len(items) // (4 * usable_cores()), 64))
     with ThreadPoolExecutor(usable_cores()) as pool:
-        return list(pool.map(function, items))
+        runs = pool.map(lambda start: list(map(function, items[start : start + step])), range(0, len(items), step))
+        return [result for run in runs for result in run]
 
 
 def read_all(read: Callable[[Item], np.ndarray], items: Sequence[Item]) -> np.ndarray:

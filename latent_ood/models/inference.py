@@ -13,10 +13,12 @@ from latent_ood.models.layers import with_transformed_kernels
 from latent_ood.parallel import in_parallel, usable_cores
 
 _apply = jax.jit(infer, static_argnames="network")
-# With a batch on every core, sharing out each of its loops as well only makes the cores wait for one another.
-_apply_on_a_core = jax.jit(
-    infer, static_argnames="network", compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-)
+_ON_A_CORE = {
+    # With a batch on every core, sharing out each of its loops as well only makes the cores wait for one another.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_prefer_vector_width": 512,  # where the processor has it
+}
+_apply_on_a_core = jax.jit(infer, static_argnames="network", compiler_options=_ON_A_CORE)
 
 
 def _is_cpu() -> bool:
@@ -25,7 +27,7 @@ def _is_cpu() -> bool:
 
 def batch_size(pixels: int) -> int:
     # On a CPU, few enough that the activations stay in cache, and enough to repay reading the weights.
-    return int(np.clip(2**15 // pixels, 4, 64) if _is_cpu() else 16 * np.clip(2**17 // pixels, 8, 64))
+    return int(np.clip(2**16 // pixels, 8, 64) if _is_cpu() else 16 * np.clip(2**17 // pixels, 8, 64))
 
 
 def round_size(pixels: int) -> int:
