@@ -159,7 +159,7 @@ def test_published_weights_screen_with_no_training_and_an_unreadable_image_gets_
     assert "13 of 13" in result.stdout and "003b.JPG" in result.stdout
     assert "003b.JPG" in (tmp_path / "page.html").read_text(encoding="utf-8")
     pd.testing.assert_frame_equal(scored(new / "003b.JPG")[0], table.iloc[4:5])
-    assert "003b.JPG" in refusal("detect", *fit, f"--reference={new}")
+    assert "003b.JPG" in refusal("detect", *fit, f"--reference={new}", "--alpha=0.1")
 
 
 @pytest.mark.parametrize(

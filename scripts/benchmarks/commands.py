@@ -127,7 +127,11 @@ def cases(inputs: Inputs) -> Iterator[Case]:
         ("detect fit --method=knn, rows of .npy", partial(_fit, ["--method=knn"]), sizes(10_000)),
         ("detect fit, rows of .npy", partial(_fit, []), sizes(5000)),
         ("detect fit with labels and no logits, rows of .npz", _fit_with_labels, sizes(5000)),
-        ("detect fit on the demo's network, images", partial(_fit_on_images, None), sizes(300)),
+        (
+            "detect fit on the demo's network, images",
+            partial(_fit_on_images, None),
+            (30,) if inputs.small else sizes(100),
+        ),
         ("detect fit on DINOv2-small, images", partial(_fit_on_images, samples.DINOV2), on_dinov2),
         ("detect compare, rows of .npz", _compare, (300,) if inputs.small else sizes(1000)),
     ):

@@ -38,7 +38,9 @@ def _calling(method: str, inputs: Inputs, count: int) -> Work:
 
 def _mmd(inputs: Inputs, count: int) -> Work:
     (_, held_out, batch), peer = _monitored(inputs, count), Alibi(inputs.alibi)
-    peer.fit("MMD", held_out["features"], n_permutations=_PERMUTATIONS)
+    # Its own rule for the kernel's width, on a sample. On all pairs that would add half a minute to the untimed fit.
+    sigma = float(np.median(np.linalg.norm(np.diff(held_out["features"], axis=0), axis=1))) / 2**0.5
+    peer.fit("MMD", held_out["features"], sigma=sigma, n_permutations=_PERMUTATIONS)
     return partial(peer.has_drifted, batch["features"])
 
 

@@ -12,7 +12,12 @@ import numpy as np
 import torch
 from alibi_detect.cd import KSDrift, MMDDrift
 
-TESTS = {"KS": KSDrift, "MMD": lambda rows, **options: MMDDrift(rows, backend="pytorch", device="cpu", **options)}
+
+def mmd(rows: np.ndarray, sigma: float | None = None, **options: int) -> MMDDrift:
+    return MMDDrift(rows, backend="pytorch", device="cpu", sigma=sigma and np.float32([sigma]), **options)
+
+
+TESTS = {"KS": KSDrift, "MMD": mmd}
 
 torch.manual_seed(0)
 for request in map(json.loads, sys.stdin):

@@ -18,7 +18,7 @@ class Alibi:
         self._process = subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         weakref.finalize(self, self._process.communicate)
 
-    def fit(self, test: str, held_out: np.ndarray, **options: int) -> None:
+    def fit(self, test: str, held_out: np.ndarray, **options: float) -> None:
         """`test` is MMD or KS."""
         self._ask(held_out, test=test, **options)
 
