@@ -89,10 +89,10 @@ def test_products_in_bfloat16_round_within_their_bound(width):
 def test_a_gpus_products_fit_a_share_of_its_memory():
     card = SimpleNamespace(platform="gpu", compute_capability="9.0", memory_stats=lambda: {"bytes_limit": 2**34})
     for count in (10**3, 10**5, 10**7):
-        rows, queries, in_bfloat16 = products.plan_for(card, (count, 512), None)
+        rows, queries, in_bfloat16, _ = products.plan_for(card, (count, 512), None)
         assert in_bfloat16 and 2**28 < 4 * queries * min(rows, count) <= 2**30
     card.compute_capability = "7.5"
-    assert products.plan_for(card, (10**7, 512), 500) == (500, 1024, False)
+    assert products.plan_for(card, (10**7, 512), 500) == products.Plan(500, 1024)
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -208,11 +208,17 @@ def shaped(*shape):
 
 @pytest.mark.parametrize("k", [1, 50, 962, 1000])
 @pytest.mark.parametrize("count", [10_000, 1_000_000])
-def test_the_program_for_a_gpu_keeps_float32_stays_there_and_sorts_no_whole_row(k, count):
+def test_the_program_for_a_gpu_keeps_float32_stays_there_and_sorts_no_whole_row(k, count, monkeypatch):
+    monkeypatch.setenv("LATENT_OOD_SCORING", "device")
     text = lowered_for_cuda(lambda q, r: lo.kth_neighbor_distance(q, r, k), shaped(10_000, 512), shaped(count, 512))
     assert "stablehlo.sort" not in text
     sorted_widths = [int(width) for width in re.findall(r"top_k.*?tensor<\d+x(\d+)xf32>", text)]
     assert sorted_widths and max(sorted_widths) < min(count, 16_384) / (2.5 if k > 50 else 6)
+
+
+def test_the_program_for_a_cpu_selects_without_sorting():
+    compiled = jax.jit(partial(lo.kth_neighbor_distance, k=20)).lower(shaped(100, 8), shaped(3000, 8)).compile()
+    assert max(map(int, re.findall(r"f32\[100,(\d+)\].* sort\(", compiled.as_text())), default=0) < 20
 
 
 @pytest.mark.slow

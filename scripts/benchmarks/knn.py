@@ -1,4 +1,4 @@
-"""Exact kNN against FAISS `IndexFlatL2`, with index building included."""
+"""Exact kNN against FAISS `IndexFlatL2`, with index building included, and under `jit` against plain JAX."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -18,6 +18,7 @@ from latent_ood.parallel import in_parallel
 
 Points = Callable[[], tuple[np.ndarray, np.ndarray]]  # queries and reference
 _SINGLES = 200
+_JAX_BLOCKS = (250, 1000)  # queries in a product: the quickest for narrow rows, and for wide ones
 
 
 def _latents(inputs: Inputs, width: int, references: int | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -65,6 +66,28 @@ def _faiss_singly(points: Points, k: int) -> Work:
     return lambda: np.sqrt([index.search(unit_rows(row[None]), k)[0][0, -1] for row in queries[:_SINGLES]])
 
 
+def _under_jit(search: Callable[..., Any], points: Points, k: int) -> Work:
+    import jax
+
+    program, arrays = jax.jit(partial(search, k=k)), jax.block_until_ready(jax.device_put(points()))
+    return lambda: np.asarray(program(*arrays))
+
+
+def _product_and_top_k(block: int, queries: Any, reference: Any, k: int) -> Any:
+    """The plain way in JAX, which is not exact."""
+    import jax
+    import jax.numpy as jnp
+
+    half_norms = jnp.square(reference).sum(1) / 2
+
+    def of_query(query: Any) -> Any:
+        # Without the barrier, XLA would sort each whole row to take one column.
+        largest = jax.lax.optimization_barrier(jax.lax.top_k(query @ reference.T - half_norms, k)[0])
+        return jnp.sqrt(jnp.maximum(query @ query - 2 * largest[-1], 0))
+
+    return jax.lax.map(of_query, queries, batch_size=block)
+
+
 def float64_distances(queries: np.ndarray, reference: np.ndarray, k: int) -> np.ndarray:
     """To the k-th neighbour, by differences, for a few queries."""
     parts = in_parallel(lambda part: cdist(queries, reference[part]), blocks(len(reference), 2**14))
@@ -75,7 +98,9 @@ def _exact(points: Points, k: int, answers: dict[str, np.ndarray]) -> tuple[bool
     """Our sides are held to float64 on a few queries. A peer's product rounds more, so only its squares must agree."""
     queries, reference = points()
     truth = float64_distances(queries[:32], reference, k)
-    errors = {name: np.abs(x[:32] / truth - 1).max() for name, x in answers.items() if name not in PEERS}
+    errors = {
+        name: np.abs(x[:32] / truth - 1).max() for name, x in answers.items() if name.partition(",")[0] not in PEERS
+    }
     gap = np.ptp(np.square(list(answers.values())), axis=0).max()
     listed = ", ".join(f"{error:.0e} ({name})" for name, error in errors.items())
     good = np.max([gap, *errors.values()]) <= 1e-4
@@ -87,11 +112,11 @@ def case(name: str, sides: dict[str, Callable[[], Work]], points: Points, k: int
 
 
 def cases(inputs: Inputs) -> Iterator[Case]:
-    narrow = partial(_latents, inputs, 256)
+    narrow, wide = partial(_latents, inputs, 256), partial(_latents, inputs, 2048)
     for kind, points, ks in (
         ("latents", narrow, (1, 10, 100)),
-        ("latents", partial(_latents, inputs, 512), (1, 10, 100)),
-        ("latents", partial(_latents, inputs, 2048), (50, 1000)),
+        ("latents", partial(_latents, inputs, 512), (10,)),
+        ("latents", wide, (50, 1000)),
         ("isotropic", partial(_isotropic, 200 if inputs.small else 10_000), (1, 100)),
         ("latents", partial(narrow, 100), (1, 10)),
     ):
@@ -102,3 +127,10 @@ def cases(inputs: Inputs) -> Iterator[Case]:
     for k in (1, 50):
         sides = {"ours": partial(_ours_singly, narrow, k), "FAISS": partial(_faiss_singly, narrow, k)}
         yield case(f"{_SINGLES} single queries on a fitted detector", sides, narrow, k)
+    for points, ks in ((narrow, (1, 10, 100, 1000)), (wide, (50,))):
+        (m, width), (n, _) = map(np.shape, points())
+        searches = {"ours": lo.kth_neighbor_distance}
+        searches |= {f"JAX, blocks of {block}": partial(_product_and_top_k, block) for block in _JAX_BLOCKS}
+        for k in ks[:1] if inputs.small else ks:
+            sides = {name: partial(_under_jit, search, points, k) for name, search in searches.items()}
+            yield case(f"under jit, {m} x {n} x {width}", sides, points, k, 2 * m * n * width)

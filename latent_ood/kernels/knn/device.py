@@ -26,6 +26,7 @@ from latent_ood.kernels.sharding import over_devices
 _RETRIED = 64  # queries around one new origin
 _WIDER = 128  # places, by which their windows grow
 _POOLED = 16_384  # queries among which those are chosen
+_CACHED_VALUES = 2**19  # of differences, on a CPU
 _UNDERFLOW = 1e-30  # more than a sum of squares can lose to it
 _NO_ROW = -1  # in place of a neighbour that is infinitely far
 
@@ -47,7 +48,7 @@ def search(
         # The barrier keeps XLA from working through a constant reference while it compiles.
         fixed = lax.optimization_barrier(lax.stop_gradient((queries, reference)))
         rows = jnp.where(is_finite, _bounded_under_vmap(partial(_neighbors, ranks, plan))(*fixed), _NO_ROW)
-        return _distances(queries, reference, rows, plan.rows), rows
+        return _distances(queries, reference, rows, plan), rows
 
     with full_precision(queries):
         return over_devices(on_one_device, queries, reference)
@@ -124,6 +125,7 @@ def _attempt(
 
     def by_product(block: Array) -> Array:
         rows = (block - origin).astype(jnp.float32)
+        rows = lax.optimization_barrier(rows) if plan.on_cpu else rows  # fused, the product is a third slower
         return products(points, rows, plan.in_bfloat16) - squared_norms(rows) / 2
 
     def by_differences(block: Array) -> Array:
@@ -135,16 +137,16 @@ def _attempt(
     def scores(block: Array) -> Array:
         return by_product(block) if measured is None else lax.cond(measured > 0, by_differences, by_product, block)
 
-    windows = [_window(rank, len(reference), queries.shape[1], 0 if measured is None else _WIDER) for rank in ranks]
+    windows = [_window(rank, reference.shape, plan, 0 if measured is None else _WIDER) for rank in ranks]
     count = max(window.stop for window in windows)
-    shortlist = Shortlist(*_best_rows(scores, reference, count, plan.rows), squared_norms(points))
+    shortlist = Shortlist(*_best_rows(scores, reference, count, plan), squared_norms(points))
     rows, proven = _measure(queries, reference, shortlist, ranks, windows, plan)
     return rows, proven if measured is None else proven | (measured > 0)
 
 
-def _best_rows(scores: Callable[[Array], Array], reference: Array, count: int, block_size: int) -> tuple[Array, Array]:
+def _best_rows(scores: Callable[[Array], Array], reference: Array, count: int, plan: Plan) -> tuple[Array, Array]:
     """The `count` largest scores and their rows, a block of the reference at a time."""
-    turns = -(-len(reference) // block_size)
+    turns = -(-len(reference) // plan.rows)
     size = -(-len(reference) // turns)
 
     def of_block(turn: Any) -> tuple[Array, Array]:
@@ -152,7 +154,7 @@ def _best_rows(scores: Callable[[Array], Array], reference: Array, count: int, b
         start = jnp.minimum(turn * size, len(reference) - size).astype(jnp.int32)
         own = scores(lax.dynamic_slice_in_dim(reference, start, size))
         counts = (start + jnp.arange(size) >= turn * size) & ~jnp.isnan(own)
-        values, columns = largest(jnp.where(counts, own, -jnp.inf), count)
+        values, columns = largest(jnp.where(counts, own, -jnp.inf), count, plan.on_cpu)
         return values, jnp.where(values > -jnp.inf, start + columns, _NO_ROW)
 
     if turns == 1:
@@ -160,15 +162,17 @@ def _best_rows(scores: Callable[[Array], Array], reference: Array, count: int, b
     like = jax.eval_shape(of_block, 0)[0]
     lowest = jnp.full_like(like, -np.inf, "float32", (len(like), count))
     nothing = lowest, jnp.full_like(lowest, _NO_ROW, "int32")
-    return lax.fori_loop(0, turns, lambda turn, best: merged([best, of_block(turn)], count), nothing)
+    return lax.fori_loop(0, turns, lambda turn, best: merged([best, of_block(turn)], count, plan.on_cpu), nothing)
 
 
-def _window(rank: int, count: int, width: int, more: int) -> range:
+def _window(rank: int, shape: tuple[int, ...], plan: Plan, more: int) -> range:
     """The places in a shortlist that are measured for a rank.
 
-    Neighbours lie closer together at larger ranks, and a wider product rounds more.
+    Neighbours lie closer together at larger ranks, and a wider product rounds more. A retry costs a CPU less than
+    a GPU, and each place more.
     """
-    margin = 7 + rank // 8 + width // 32 + more
+    count, width = shape
+    margin = more + (5 + rank // 16 + width // 256 if plan.on_cpu else 7 + rank // 8 + width // 32)
     return range(max(0, rank - 1 - margin), min(count, rank + margin))
 
 
@@ -178,7 +182,7 @@ def _measure(
     """Orders the windows by differences. That is proof if no row before a window is farther, and none after nearer."""
     places = np.unique(np.concatenate(windows))
     rows, own_places = shortlist.rows[:, places], np.searchsorted(places, np.array(ranks) - 1)
-    nearness, order = lax.top_k(-_distances(queries, reference, rows, plan.rows), int(own_places.max()) + 1)
+    nearness, order = lax.top_k(-_distances(queries, reference, rows, plan), int(own_places.max()) + 1)
     squares, estimates = jnp.square(nearness[:, own_places]), shortlist.estimates()
 
     first, last = np.array([(window[0], window[-1]) for window in windows]).T
@@ -190,13 +194,14 @@ def _measure(
     return jnp.take_along_axis(rows, order[:, own_places], 1), proven.all(1)
 
 
-def _distances(queries: Array, reference: Array, rows: Int[Array, "m k"], block_size: int) -> Float[Array, "m k"]:
+def _distances(queries: Array, reference: Array, rows: Int[Array, "m k"], plan: Plan) -> Float[Array, "m k"]:
     @jax.checkpoint  # or `grad` would keep every chunk's differences
     def of_chunk(queries: Array, rows: Array) -> Array:
         differences = jnp.where(rows[..., None] == _NO_ROW, 0, reference[rows] - queries[:, None])
         return jnp.where(rows == _NO_ROW, jnp.inf, lengths(differences))
 
-    return _in_chunks(of_chunk, max(1, block_size // rows.shape[1]), queries, rows)
+    most = min(plan.rows, _CACHED_VALUES // queries.shape[1]) if plan.on_cpu else plan.rows
+    return _in_chunks(of_chunk, max(1, most // rows.shape[1]), queries, rows)
 
 
 def _in_chunks(function: Callable[..., Any], most: int, *matrices: Array) -> Any:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from latent_ood.devices import has_bfloat16_cores
+from latent_ood.devices import accelerators, has_bfloat16_cores
 from latent_ood.kernels.knn.scan import BLOCK_SIZE
 
 _LEAST_QUERIES = 1024  # with fewer, reading the reference takes longer than multiplying by it
@@ -17,11 +17,16 @@ class Plan(NamedTuple):
     rows: int  # of the reference, in one product
     queries: int = _LEAST_QUERIES
     in_bfloat16: bool = False
+    on_cpu: bool = False
 
 
 def plan_for(device: Any, shape: tuple[int, ...], block_size: int | None) -> Plan:
     """For a reference of that shape. A GPU gets products as large as its memory allows: each ends in a slow sort."""
     (count, width), in_bfloat16 = shape, has_bfloat16_cores(device)
+    if device.platform == "cpu" and device not in accelerators():
+        # Small products stay in the cache. But a reference of several blocks is centred again for each.
+        rows = block_size or BLOCK_SIZE
+        return Plan(rows, min(max(width, 256), _LEAST_QUERIES) if count <= rows else _LEAST_QUERIES, on_cpu=True)
     room = int(_MEMORY_SHARE * (device.memory_stats() or {}).get("bytes_limit", 0))
     if block_size or not room:
         return Plan(block_size or BLOCK_SIZE, in_bfloat16=in_bfloat16)

@@ -8,41 +8,45 @@ import numpy as np
 from latent_ood.devices import is_jax, use_jax
 
 _FEW = 6  # NumPy finds so many quickest one by one
+_LARGE_HEAP = 32  # filling it twice takes longer than reading all scores again
 _DEEPEST_ON_DEVICE = 8  # a GPU sorts to select, so several rounds of small tiles beat one of large tiles
 
 Entries = tuple[np.ndarray, np.ndarray, np.ndarray]  # some of a matrix: their rows, values and labels
 
 
-def largest(scores: Any, count: int) -> tuple[Any, Any]:
+def largest(scores: Any, count: int, by_heap: bool = False) -> tuple[Any, Any]:
     """Values and columns, largest first. It may overwrite `scores`.
 
     The largest `count` lie in the `count` tiles with the largest maxima, so no whole row is ever sorted.
+    `by_heap` suits XLA on a CPU, whose `top_k` is slow for each value that enters its heap.
     """
     xp, (rows, columns) = scores.__array_namespace__(), scores.shape
-    depth = round((columns / count) ** 0.5)
+    depth, deepest = round((columns / count) ** 0.5), _DEEPEST_ON_DEVICE * (1 + by_heap)
     if depth < 2 or (xp is np and (count <= _FEW or depth < 3)):
-        return _top(scores, min(count, columns))
-    depth, choose_tiles = (depth, _top) if xp is np or depth <= _DEEPEST_ON_DEVICE else (_DEEPEST_ON_DEVICE, largest)
+        return _top(scores, min(count, columns), by_heap)
+    depth, choose_tiles = (depth, _top) if xp is np or depth <= deepest else (deepest, largest)
     tiles = columns // depth
     maxima = _kept(scores[:, : tiles * depth].reshape(rows, depth, tiles).max(1))
     if xp is np:
         within, candidates = _above(scores, np.partition(maxima, -count)[:, -count])
+    elif by_heap and count > _LARGE_HEAP:
+        return _top(xp.where(scores < _floors(maxima, count), -np.inf, scores), count, by_heap)
     else:
-        best = choose_tiles(maxima, count)[1]
+        best = choose_tiles(maxima, count, by_heap)[1]
         tiled = (best[:, None, :] + tiles * xp.arange(depth, dtype=best.dtype)[:, None]).reshape(rows, depth * count)
         beyond = xp.broadcast_to(xp.arange(tiles * depth, columns, dtype=best.dtype), (rows, columns - tiles * depth))
         within = _pick(scores, candidates := xp.concat([tiled, beyond], axis=1))
-    values, places = _top(within, count)
+    values, places = _top(within, count, by_heap)
     return values, _pick(candidates, places)
 
 
-def merged(sets: Sequence[tuple[Any, Any]], count: int) -> tuple[Any, Any]:
+def merged(sets: Sequence[tuple[Any, Any]], count: int, by_heap: bool = False) -> tuple[Any, Any]:
     """The largest `count` of several sets of values and their labels."""
     if len(sets) == 1:
         return sets[0]
     xp = sets[-1][0].__array_namespace__()
     values, labels = (xp.concat(each, axis=1) for each in zip(*sets, strict=True))
-    values, places = _top(values, min(count, values.shape[1]))
+    values, places = _top(values, min(count, values.shape[1]), by_heap)
     return values, _pick(labels, places)
 
 
@@ -78,6 +82,18 @@ def _above(scores: np.ndarray, floors: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return values, columns
 
 
+def _floors(values: Any, count: int) -> Any:
+    """[rows, 1]: what at least `count` of each row reach, and few more, by bisection."""
+    xp = values.__array_namespace__()
+
+    def halved(_: int, ends: tuple[Any, Any]) -> tuple[Any, Any]:
+        middle = ends[0] / 2 + ends[1] / 2
+        is_low = (values >= middle).sum(1, np.float32, keepdims=True) >= count
+        return xp.where(is_low, middle, ends[0]), xp.where(is_low, ends[1], middle)
+
+    return use_jax().lax.fori_loop(0, 8, halved, (values.min(1, keepdims=True), values.max(1, keepdims=True)))[0]
+
+
 def _kept(values: Any) -> Any:
     """Computed once. XLA would compute them again inside each reader, from all of the scores."""
     return use_jax().lax.optimization_barrier(values) if is_jax(values) else values
@@ -95,9 +111,11 @@ def _descending(values: np.ndarray) -> np.ndarray:
     return ~(bits ^ (bits >> 31 & 0x7FFFFFFF))
 
 
-def _top(scores: Any, count: int) -> tuple[Any, Any]:
+def _top(scores: Any, count: int, by_heap: bool) -> tuple[Any, Any]:
     if not isinstance(scores, np.ndarray):
-        return use_jax().lax.top_k(scores, count)
+        values, columns = use_jax().lax.top_k(scores, count)
+        # If a slice of the result is all that XLA sees, it sorts whole rows instead.
+        return (_kept(values), _kept(columns)) if by_heap else (values, columns)
     if count <= _FEW:
         values, columns = np.empty((count, len(scores)), scores.dtype), np.empty((count, len(scores)), np.intp)
         starts = scores.shape[1] * np.arange(len(scores))
