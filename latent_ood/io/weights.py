@@ -94,12 +94,18 @@ def _download(name: str) -> Path:
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         raise InputError(f"{name} is neither a folder nor a hub name such as microsoft/resnet-50")
     from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
+    from tqdm import tqdm
+
+    class Silent(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
 
     try:
-        if not isinstance(try_to_load_from_cache(name, _WEIGHTS), str):
+        if not (is_cached := isinstance(try_to_load_from_cache(name, _WEIGHTS), str)):
             snapshot_download(name, allow_patterns=[_CONFIG])  # so that a wrong name gets only its error
             print(f"downloading {name} from the Hugging Face hub, to {constants.HF_HUB_CACHE}", file=sys.stderr)
-        return Path(snapshot_download(name, allow_patterns=[_CONFIG, _PROCESSOR, _WEIGHTS]))
+        files = [_CONFIG, _PROCESSOR, _WEIGHTS]
+        return Path(snapshot_download(name, allow_patterns=files, tqdm_class=Silent if is_cached else None))
     except Exception as error:  # the hub's client passes on its HTTP library's own types
         reason = str(error).partition("\n")[0]
         raise InputError(f"{name} is not a folder, and the hub does not serve it: {reason}") from error

@@ -42,6 +42,9 @@ class Runner:
         self._network, self._variables = network, variables
         self._ready: dict[Any, Variables] = {}  # by device
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runner, (self._network, self._variables)  # what lies on a device is made again
+
     def __call__(self, inputs: Any) -> Any:
         """Runs batches of one shape side by side, and joins their outputs. Traced inputs are one batch."""
         use_jax()

@@ -14,6 +14,7 @@ from jax import Array, lax
 from latent_ood.kernels.batch_last import Layer, normalized_convolutions
 from latent_ood.kernels.batch_norm import batch_norm
 from latent_ood.kernels.convolution import convolve, convolve_transformed, transform_kernel
+from latent_ood.kernels.fusion import stored
 from latent_ood.models.contract import Variables
 
 BATCH_MOMENTS = "batch_moments"
@@ -22,7 +23,7 @@ _TRANSFORMED = "transformed"
 
 def computed_once(x: Array, train: bool) -> Array:
     """For a block's output. XLA's CPU back end would sum all of a stage's earlier branches again for each shortcut."""
-    return lax.optimization_barrier(x) if jax.default_backend() == "cpu" and not train else x
+    return stored(x) if jax.default_backend() == "cpu" and not train else x
 
 
 def spatial_mean(x: Array) -> Array:
@@ -90,7 +91,7 @@ def with_transformed_kernels(variables: Variables) -> Variables:
     """For inference on a CPU: each 3x3 `Conv` then finds its kernel ready for Winograd's algorithm."""
     params, stats = (traverse_util.flatten_dict(variables.get(kind, {})) for kind in ("params", "batch_stats"))
     transformed = {
-        path: transform_kernel(np.asarray(array))
+        path: jax.device_put(transform_kernel(np.asarray(array)))  # one at a time, so that NumPy's copy is freed
         for path, array in params.items()
         # Flax's own convolution has no statistics beside its kernel.
         if path[-1] == "kernel" and np.shape(array)[:-2] == (3, 3) and (*path[:-1], "variance") in stats

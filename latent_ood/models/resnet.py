@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array, lax
 
+from latent_ood.kernels.fusion import stored
 from latent_ood.models.backbone import Activations, Backbone
 from latent_ood.models.heads import keeps_last_relu
 from latent_ood.models.layers import TorchConv, computed_once, spatial_mean
@@ -37,7 +38,7 @@ def _max_pool(x: Array) -> Array:
         return nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
     # On a CPU, XLA does not vectorise a window, and does vectorise slices.
     height, width = x.shape[1:3]
-    x = lax.optimization_barrier(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=-jnp.inf))
+    x = stored(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=-jnp.inf))
     shifted = (
         lax.slice(x, (0, i, j, 0), (len(x), i + height, j + width, x.shape[3]), (1, 2, 2, 1))
         for i in range(3)
