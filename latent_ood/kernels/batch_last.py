@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from latent_ood.kernels.fusion import stored
 from latent_ood.kernels.halves import collect, deal
 from latent_ood.kernels.tiles import Cut, Images, Tile, pixel_sums, plan, sweep
 
@@ -34,7 +35,7 @@ def suits(count: int) -> bool:
 
 def from_images(x: Float[Array, "n h w c"]) -> Images:
     rows = deal(x.reshape(2, -1, *x.shape[1:])).transpose(2, 0, 1, 3, 4)
-    return lax.optimization_barrier(rows).transpose(0, 3, 1, 4, 2)  # in two steps, each of which stays in cache
+    return stored(rows).transpose(0, 3, 1, 4, 2)  # in two steps, each of which stays in cache
 
 
 def pool(x: Images, cells: int) -> Float[Array, "n features"]:
@@ -46,12 +47,12 @@ def pool(x: Images, cells: int) -> Float[Array, "n features"]:
 @jax.custom_vjp
 def relu(x: Images) -> Images:
     """Stores its result and its gradient, which XLA would compute again from all the earlier blocks' branches."""
-    return lax.optimization_barrier(jnp.maximum(x, 0))
+    return stored(jnp.maximum(x, 0))
 
 
 relu.defvjp(
-    lambda x: (lax.optimization_barrier(jnp.maximum(x, 0)),) * 2,
-    lambda y, grad: (lax.optimization_barrier(jnp.where(y > 0, grad, 0)),),
+    lambda x: (stored(jnp.maximum(x, 0)),) * 2,
+    lambda y, grad: (stored(jnp.where(y > 0, grad, 0)),),
 )
 
 
@@ -120,7 +121,7 @@ def _backward(
     for stride, (layer, x, norm, y, sums) in zip(strides[::-1], kept[::-1], strict=True):
         own, pull, _ = jax.vjp(partial(_normalization, epsilon, len(y) * y.shape[1]), layer, sums, has_aux=True)
         layer_grad, sums_grad = pull(collect(grad_sums).sum((0, 3))[..., None])
-        sums_grad = lax.optimization_barrier(sums_grad[0, ..., :1])  # it is the same for every image
+        sums_grad = stored(sums_grad[0, ..., :1])  # it is the same for every image
         grad, grad_sums, kernel_grad = _convolve_backward(stride, x, norm, layer.kernel, y, grad, own[1], sums_grad)
         layer_grads.append(layer_grad._replace(kernel=collect(kernel_grad).sum(0)))
     return grad, layer_grads[::-1]
@@ -134,9 +135,7 @@ def _normalization(epsilon: float, pixels: int, layer: Layer, sums: Array) -> tu
     mean, mean_square = sums.mean((0, 3)) / pixels
     variance = jnp.maximum(mean_square - jnp.square(mean), 0)
     gain = layer.scale * lax.rsqrt(variance + epsilon)
-    return lax.optimization_barrier(jnp.stack([layer.offset - mean * gain, gain])[..., None]), jnp.stack(
-        [mean, variance]
-    )
+    return stored(jnp.stack([layer.offset - mean * gain, gain])[..., None]), jnp.stack([mean, variance])
 
 
 def _normalized(x: Images, norm: Pair) -> Images:
@@ -148,7 +147,7 @@ def _for_tiles(values: Float[Array, "... c 1"] | None, x: Images) -> Array | Non
     if values is None:
         return None
     repeated = jnp.broadcast_to(values[..., None, :, :], (*values.shape[:-2], *x.shape[2:]))
-    return lax.optimization_barrier(lax.collapse(repeated, values.ndim - 2))
+    return stored(lax.collapse(repeated, values.ndim - 2))
 
 
 def _layer_input(x: Tile, norm: Array | None) -> Tile:

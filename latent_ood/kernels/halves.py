@@ -7,18 +7,20 @@ each has only its own half. One device takes every sum by halves too, so its res
 import jax
 from jax import Array, lax
 
+from latent_ood.kernels.fusion import stored
+
 PAIRS = "pairs"  # a mapped axis of this name says that devices 0 and 1 are a pair, 2 and 3 another, and so on
 
 
 def deal(x: Array) -> Array:
     """This device's halves, out of the two along the first axis."""
-    return _deal(x) if _paired_devices() else lax.optimization_barrier(x)
+    return _deal(x) if _paired_devices() else stored(x)
 
 
 def collect(x: Array) -> Array:
     """Both halves, from this device's along the first axis."""
     # Without the barriers XLA would fuse other operations on one device than on a pair, and so round differently.
-    return _collect(x) if _paired_devices() else lax.optimization_barrier(x)
+    return _collect(x) if _paired_devices() else stored(x)
 
 
 def _paired_devices() -> int:
@@ -30,7 +32,7 @@ def _paired_devices() -> int:
 
 @jax.custom_vjp
 def _deal(x: Array) -> Array:
-    return lax.optimization_barrier(lax.dynamic_slice_in_dim(x, lax.axis_index(PAIRS) % 2, 1))
+    return stored(lax.dynamic_slice_in_dim(x, lax.axis_index(PAIRS) % 2, 1))
 
 
 @jax.custom_vjp

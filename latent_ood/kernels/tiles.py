@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
+from latent_ood.kernels.fusion import stored
 from latent_ood.kernels.winograd import TILE, minimal_filter, transform
 
 Images = Float[Array, "h w parts c n"]  # the parts are this device's halves of the batch, of n images each
@@ -101,10 +102,8 @@ def sweep(
         corner, matrices, cut = place(index, [down.write, across.write])
         if partner:
             weights_grad += jnp.einsum("abpon,abpcn->abpoc", transformed(partner(cut), matrices), inputs)
-        tile = lax.optimization_barrier(
-            transform(lax.collapse(lax.optimization_barrier(weights @ inputs), 2), *(matrix.T for matrix in matrices))
-        )
-        tile, factor = lax.optimization_barrier(finish(cut, tile))
+        tile = stored(transform(lax.collapse(stored(weights @ inputs), 2), *(matrix.T for matrix in matrices)))
+        tile, factor = map(stored, finish(cut, tile))
         result = lax.dynamic_update_slice(result, tile.astype(like.dtype), corner, allow_negative_indices=False)
         return (result, _add_pixels(plain, tile), _add_pixels(weighted, tile, factor), weights_grad), None
 

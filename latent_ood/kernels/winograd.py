@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float
+
+from latent_ood.kernels.fusion import stored
 
 TILE = 4
 # Near 1 and in reciprocal pairs, these round several times less than the usual 0, ±1 and ±2.
@@ -38,6 +40,6 @@ def minimal_filter(size: int) -> Filter:
 def transform(tiles: Float[Array, "a b *rest"], down: Array | np.ndarray, across: Array | np.ndarray) -> Array:
     """Applies a matrix to each of the first two axes."""
     # Fused with the reshape, whatever made the tiles would divide to find each value.
-    columns = lax.optimization_barrier(tiles).reshape(len(tiles), -1)
+    columns = stored(tiles).reshape(len(tiles), -1)
     rows = (down @ columns).reshape(len(down), tiles.shape[1], -1)
     return (jnp.broadcast_to(across, (len(down), *across.shape)) @ rows).reshape(len(down), -1, *tiles.shape[2:])
