@@ -197,9 +197,9 @@ def test_result_shapes_and_input_types():
 def test_similar_sizes_share_compiled_code():
     points = np.random.default_rng(0).normal(size=(3000, 5)).astype(np.float32)
     lo.kth_neighbor_distance(points[:600], points[600:], 3, devices=jax.devices())
-    before = device.search._cache_size()
+    before = device.search.alone._cache_size()
     lo.kth_neighbor_distance(points[:590], points[600:], 3, devices=jax.devices())
-    assert device.search._cache_size() == before
+    assert device.search.alone._cache_size() == before
 
 
 def shaped(*shape):

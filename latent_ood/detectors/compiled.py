@@ -7,9 +7,9 @@ from typing import Any
 
 from latent_ood.detectors import find_method
 from latent_ood.detectors.common import State
-from latent_ood.devices import use_jax
 from latent_ood.embedding import Embedding, Head
 from latent_ood.kernels.arrays import Array
+from latent_ood.kernels.compiling import Program
 
 
 def compiled_fit(method: str, reference: Embedding, options: dict[str, Any]) -> State:
@@ -29,4 +29,4 @@ def _program(method: str, static: bytes) -> Callable[..., State]:
         reference = Embedding(features, logits, dict(zip(layer_names, layers, strict=True)), head=head, **rows)
         return find_method(method).fit(reference, **options)
 
-    return use_jax().jit(fit)
+    return Program(fit)

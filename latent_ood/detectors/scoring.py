@@ -16,7 +16,7 @@ from latent_ood.devices import is_on_device, is_traced, use_jax
 from latent_ood.embedding import Embedding
 from latent_ood.errors import InputError
 from latent_ood.kernels.arrays import Array, full_precision, namespace
-from latent_ood.kernels.compiling import are_finite
+from latent_ood.kernels.compiling import Program, are_finite
 from latent_ood.kernels.knn import Index
 from latent_ood.kernels.rows import magnitudes, map_rows, unit_rows
 
@@ -117,4 +117,4 @@ def compiled_decide(method: str, wanted: tuple[str, ...]) -> Callable[[Embedding
 
     # A user's code is run as it is: once compiled, it would keep the globals that it read for an earlier detector.
     program = partial(over_devices, on_one_device)
-    return program if method.startswith(OWN) else jax.jit(program)
+    return program if method.startswith(OWN) else Program(program)

@@ -4,6 +4,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -14,10 +15,11 @@ from latent_ood.errors import InputError
 from latent_ood.experiment.cache import digest
 from latent_ood.experiment.embeddings import Inputs
 from latent_ood.experiment.results import Row, correlation_rows
-from latent_ood.experiment.study import Outcome, StudyData
+from latent_ood.experiment.study import ImageSet, Outcome, StudyData
 from latent_ood.experiment.views import View, Views
 from latent_ood.io.accuracy_input import FEWEST_ROWS
 from latent_ood.kernels.rows import sampled_rows
+from latent_ood.parallel import in_parallel
 
 _COMPANIONS = 3
 
@@ -51,13 +53,19 @@ class Estimates:
 
     def rows(self, own: Outcome, companions: Sequence[Outcome]) -> Iterator[Row]:
         labels = np.asarray(self._base.labels)
-        for each in self._data.estimated:
-            yield from self._of_set([own, *companions], each.name, np.arange(len(each)), each.name)
-        for name in self.inputs:
+
+        def of_whole(images: ImageSet) -> list[Row]:
+            return list(self._of_set([own, *companions], images.name, np.arange(len(images)), images.name))
+
+        def of_mixes(name: str) -> list[Row]:
+            found = list[Row]()
             for mix, chosen in shifts.class_mixes(labels, np.random.RandomState(zlib.crc32(name.encode()))):
                 if rows := list(self._of_set([own, *companions], name, chosen, f"{name}_{mix}")):
-                    yield Row("accuracy", (own.predictions[name] == labels)[chosen].mean(), own.seed, f"{name}_{mix}")
-                    yield from rows
+                    accuracy = (own.predictions[name] == labels)[chosen].mean()
+                    found += [Row("accuracy", accuracy, own.seed, f"{name}_{mix}"), *rows]
+            return found
+
+        return chain(*in_parallel(of_whole, self._data.estimated), *in_parallel(of_mixes, list(self.inputs)))
 
     def _of_set(self, seeds: Sequence[Outcome], name: str, chosen: np.ndarray, dataset: str) -> Iterator[Row]:
         """For the first seed. There are none if a set is too small."""

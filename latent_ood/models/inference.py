@@ -7,12 +7,13 @@ import numpy as np
 from flax import linen as nn
 
 from latent_ood.devices import is_traced, use_jax
+from latent_ood.kernels.compiling import Program
 from latent_ood.kernels.rows import zero_padded
 from latent_ood.models.contract import Variables, infer
 from latent_ood.models.layers import with_transformed_kernels
 from latent_ood.parallel import in_parallel, usable_cores
 
-_apply = jax.jit(infer, static_argnames="network")
+_apply = Program(infer, ("network",))
 _ON_A_CORE = {
     # With a batch on every core, sharing out each of its loops as well only makes the cores wait for one another.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
@@ -83,4 +84,4 @@ def run_batches(network: nn.Module, variables: Variables, inputs: Any) -> Any:
 
 
 def _padded(batch: Any, size: int) -> np.ndarray:
-    return zero_padded(batch, size, batch.dtype)
+    return np.asarray(batch) if len(batch) == size else zero_padded(batch, size, batch.dtype)

@@ -7,10 +7,12 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from latent_ood.kernels.compiling import WITH_CUBLAS
+
 Tree = TypeVar("Tree")
 
 # A step is hundreds of short kernels. As one CUDA graph they start without the host, and independent ones overlap.
-CUDA_GRAPH = {
+CUDA_GRAPH = WITH_CUBLAS | {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION",
     "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
 }

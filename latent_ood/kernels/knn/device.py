@@ -17,6 +17,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Bool, Float, Int
 
 from latent_ood.kernels.arrays import full_precision
+from latent_ood.kernels.compiling import Program
 from latent_ood.kernels.knn.products import Plan, products, rounded_terms
 from latent_ood.kernels.knn.proof import TOLERANCE, Shortlist, rounding
 from latent_ood.kernels.knn.select import largest, merged
@@ -33,7 +34,7 @@ _NO_ROW = -1  # in place of a neighbour that is infinitely far
 Ranks = tuple[int, ...]
 
 
-@partial(jax.jit, static_argnames=("ranks", "plan"))
+@partial(Program, static=("ranks", "plan"))
 def search(
     queries: Float[Array, "m d"], reference: Float[Array, "n d"], ranks: Ranks, plan: Plan
 ) -> tuple[Float[Array, "m k"], Int[Array, "m k"]]:
@@ -54,7 +55,7 @@ def search(
         return over_devices(on_one_device, queries, reference)
 
 
-@partial(jax.jit, static_argnames=("ranks", "plan"))
+@partial(Program, static=("ranks", "plan"))
 def checked_distances(
     queries: Float[Array, "m d"], reference: Float[Array, "n d"], ranks: int | Ranks, plan: Plan
 ) -> tuple[Float[Array, "m *k"], Bool[Array, ""]]:
