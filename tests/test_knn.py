@@ -14,7 +14,7 @@ from scipy.spatial.distance import cdist
 import latent_ood as lo
 from latent_ood.api import distances
 from latent_ood.detectors.scoring import fit_state
-from latent_ood.kernels.knn import Index, device, groups, index, products, sketch, transfers
+from latent_ood.kernels.knn import Index, codes, device, groups, index, products, pruned, sketch, transfers
 from latent_ood.kernels.rows import unit_rows
 
 KS = (1, 10, 100)
@@ -95,10 +95,12 @@ def test_a_gpus_products_fit_a_share_of_its_memory():
     assert products.plan_for(card, (10**7, 512), 500) == products.Plan(500, 1024)
 
 
-@pytest.mark.parametrize("seed", range(16))
-def test_pruning_by_sketches_loses_no_neighbour(seed, monkeypatch):
+@pytest.mark.parametrize(
+    ("bound", "seed"), [*(("by_sketches", seed) for seed in range(16)), *(("by_codes", seed) for seed in (0, 1, 7, 10))]
+)
+def test_pruning_loses_no_neighbour(bound, seed, monkeypatch):
     """Latents with a steep spectrum, from loose to collapsed, with duplicates and far-off queries."""
-    rng, kept, within_reach = np.random.default_rng(seed), [], sketch.within_reach
+    rng, kept, real = np.random.default_rng(seed), [], getattr(pruned, bound)
     width, spread = rng.integers(64, 130), 10.0 ** -(seed % 4 * 2 + 0.5)
     mixing = rng.normal(size=(width, width)) / np.arange(1, width + 1)[:, None] ** rng.uniform(1, 2)
     points = (
@@ -106,9 +108,16 @@ def test_pruning_by_sketches_loses_no_neighbour(seed, monkeypatch):
     ) @ mixing
     points[:5], points[5:25] = 3 * rng.normal(size=(5, width)), points[-20:]
     points = (points * 10.0 ** rng.integers(-6, 7) + (seed % 3 == 0) * np.abs(points).max()).astype("fd"[seed // 8])
-    monkeypatch.setattr(sketch, "within_reach", lambda *args: kept.append(within_reach(*args)) or kept[-1].copy())
-    monkeypatch.setattr(sketch, "is_worthwhile", lambda *args: True)
-    assert_exact(points[:600], points[600:], KS[: 1 + seed % 3], block_size=50 if seed % 5 == 0 else None)
+    monkeypatch.setattr(pruned, bound, lambda *args: (rows := real(*args), kept.extend(rows))[0])
+    monkeypatch.setattr(sketch, "is_worthwhile", lambda *args: bound == "by_sketches")
+    monkeypatch.setattr(codes, "may_pay", lambda *args: True)
+    monkeypatch.setattr(pruned, "are_codes_worthwhile", lambda *args: True)
+    assert_exact(
+        points[:600],
+        points[600:],
+        (1, 10, 100 if bound == "by_sketches" else 30)[: 1 + seed % 3],
+        block_size=50 if seed % 5 == 0 else None,
+    )
     assert kept and (seed % 3 == 0 or np.mean(list(map(len, kept))) < 0.9 * 2200)
 
 
@@ -127,6 +136,38 @@ def test_cells_keep_every_row_within_a_radius_and_few_others(spread):
         assert marks[batch.owners][pairs <= radii[:, None]].all()
         shares.append(marks.mean())
     assert np.mean(shares) < 0.25
+
+
+@pytest.mark.parametrize("shape", [shape for shape in SHAPES if shape not in ("huge", "one huge row")])
+def test_codes_keep_every_row_within_reach(shape, monkeypatch):
+    """A query at a time, so that no other covers for it. Those that are left out are rescaled before any search."""
+    monkeypatch.setattr(codes, "_ROWS", 250)
+    queries, reference = np.split(SHAPES[shape](np.random.default_rng(0)).astype(np.float32), [299])
+    squares = cdist(queries, reference, "sqeuclidean")
+    reach, parts = np.sort(squares)[:, 4], [slice(row, row + 1) for row in range(len(queries))]
+    marks = codes.Codes(reference, reference.mean(0)).reached(queries, reach.astype(np.float32), parts)
+    assert marks[squares <= reach[:, None]].all()
+    assert shape not in ("isotropic", "far from the origin") or marks.sum(1).mean() < 10
+
+
+def test_codes_are_taken_for_groups_with_common_neighbours_but_not_after_a_fork(monkeypatch):
+    rng = np.random.default_rng(0)
+    noise = rng.standard_normal((4700, 512), np.float32)
+    grouped = noise + 0.5 * rng.standard_normal((8, 512), np.float32)[rng.integers(8, size=4700)]
+    monkeypatch.setattr(codes, "_LEAST_WORK", 1)
+    monkeypatch.setattr(codes, "_multiplies_bytes", lambda: True)
+    monkeypatch.setattr(sketch, "is_worthwhile", lambda *args: False)
+
+    def takes_codes(points):
+        searched = Index(points[1100:])
+        with jax.numpy_rank_promotion("raise"):
+            found = jax.jit(lambda: searched.search(points[:1100], [3])[0])()  # constants, inside another's trace
+        np.testing.assert_allclose(found[:20, 0], np.sort(cdist(points[:20], points[1100:]))[:, 2], rtol=1e-5)
+        return "_codes" in vars(searched._on_host)
+
+    assert takes_codes(grouped) and not takes_codes(noise)
+    monkeypatch.setattr("latent_ood.devices._jax_process", -1)
+    assert not takes_codes(grouped)
 
 
 def test_only_a_steep_spectrum_is_worth_sketching():

@@ -4,6 +4,7 @@ Points here are a few leading coordinates, and then a 1. A centre c ends in -|c|
 point, their closeness, is largest for the nearest centre.
 """
 
+from collections import defaultdict
 from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
@@ -37,7 +38,7 @@ def spread(rows: np.ndarray, count: int) -> np.ndarray:
 
 
 def similar_groups(points: np.ndarray, batch_size: int) -> tuple[np.ndarray, list[Batch]]:
-    """Centres, and the groups around them, largest first. It is k-means; SciPy's is slow to import."""
+    """Centres, and batches of the groups around them. It is k-means; SciPy's is slow to import."""
     count = -(-len(points) // SIZE)
     sample = spread(points, 32 * count)
     centers = _as_centers(sample[:count])
@@ -47,9 +48,18 @@ def similar_groups(points: np.ndarray, batch_size: int) -> tuple[np.ndarray, lis
     order, starts = _by_center(centers, points)
     members = enumerate(np.split(order, starts[1:]))
     groups = [(cell, own[part]) for cell, own in members for part in blocks(len(own), 4 * SIZE)]
-    groups.sort(key=lambda group: -len(group[1]))
-    batches = blocks(len(groups), max(1, min(batch_size // SIZE, len(groups) // usable_cores())))
-    return _as_centers(np.add.reduceat(points.take(order, 0), starts)), [Batch.of(groups[part]) for part in batches]
+    centers = _as_centers(np.add.reduceat(points.take(order, 0), starts))
+    return centers, _packed(groups, max(1, min(batch_size, -(-len(points) // usable_cores()))))
+
+
+def _packed(groups: list[tuple[int, np.ndarray]], size: int) -> list[Batch]:
+    """Largest first, each into the first batch with room."""
+    batches, room = defaultdict(list), np.full(len(groups), size)
+    for group in sorted(groups, key=lambda group: -len(group[1])):
+        place = (room >= min(size, len(group[1]))).argmax()
+        batches[place].append(group)
+        room[place] -= len(group[1])
+    return list(map(Batch.of, batches.values()))
 
 
 def _as_centers(sums: np.ndarray) -> np.ndarray:

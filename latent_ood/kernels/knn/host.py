@@ -1,18 +1,20 @@
-"""The search on the host, in NumPy: groups of like queries skip the rows that their sketches rule out."""
+"""The search on the host, in NumPy: pruned where a lower bound is worth its cost, and otherwise whole."""
 
 import math
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import numpy as np
 
 from latent_ood.errors import InputError
-from latent_ood.kernels.knn import groups, sketch
-from latent_ood.kernels.knn.proof import measure, rounding
+from latent_ood.kernels.knn import codes, groups, pruned, sketch
 from latent_ood.kernels.knn.scan import Scan
 from latent_ood.kernels.rows import blocks, map_rows, squared_norms
 from latent_ood.parallel import in_parallel, plain_blas, usable_cores
 
 _BATCH_VALUES = 2**18  # first scores of the queries that are searched together
+
+_Plan = tuple[list[groups.Batch], Callable[[groups.Batch], pruned.Start], pruned.Bound]
 
 
 class HostSearch:
@@ -24,7 +26,7 @@ class HostSearch:
     def __call__(self, queries: np.ndarray, ranks: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         shape, scan = (len(queries), len(ranks)), Scan(self.rows, self._half_norms, ranks, self._block_size)
         found = np.empty(shape, np.result_type(queries, self.rows)), np.empty(shape, np.intp)
-        self._search_all(scan, queries, self._search_sketched(scan, queries, found), found)
+        self._search_all(scan, queries, self._search_pruned(scan, queries, found), found)
         return found
 
     def rescaling(self, queries: np.ndarray) -> int | None:
@@ -54,44 +56,48 @@ class HostSearch:
     def _sketches(self) -> np.ndarray:
         return self._basis.sketch(self.rows)
 
-    def _search_sketched(self, scan: Scan, queries: np.ndarray, out: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-        """Searches each group of queries for which the bounds rule out enough, and returns the others' numbers."""
-        (count, width), last = self.rows.shape, max(scan.ks)
-        seeds = 4 * last + int(2 * count**0.5)
-        if len(queries) < 4 * groups.SIZE or width < 64 or count < max(2048, width, 4 * seeds):
-            return np.arange(len(queries))
+    @cached_property
+    def _codes(self) -> codes.Codes:
+        return codes.Codes(self.rows, self._basis.mean)
+
+    def _search_pruned(self, scan: Scan, queries: np.ndarray, out: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        """Searches each group of queries for which a bound rules out enough, and returns the others' numbers."""
         with plain_blas():
-            if not sketch.is_worthwhile(self._basis, queries, self.rows, last):
-                return np.arange(len(queries))
-            reference, sketches = self._sketches, self._basis.sketch(queries)
-            centers, batches = groups.similar_groups(sketch.leading(sketches), _BATCH_VALUES // seeds)
-            cells = groups.Cells(centers, sketch.leading(reference))
+            plan = self._plan_by_sketches(scan, queries) or self._plan_by_codes(scan, queries)
+        if not plan:
+            return np.arange(len(queries))
+        batches, start, bound = plan
 
         def search(batch: groups.Batch) -> np.ndarray:
-            own = queries.take(batch.queries, 0)
-            # The rows nearest to a group's centre show how far its queries must reach.
-            first = np.argpartition(closeness := cells.closeness(batch), -seeds)[:, -seeds:]
-            shortlist = scan.shortlist_by_group(own, batch, first)
-            reach = shortlist.estimates(last - 1) + rounding(shortlist, last, width)
-            own_sketches = sketches.take(batch.queries, 0)
-            left = cells.reached(batch, closeness, sketch.leading(own_sketches), self._basis.radii(own_sketches, reach))
-            np.put_along_axis(left, first, False, 1)
-            probes = sketch.as_probes(own_sketches, reach)
-            others = [
-                sketch.within_reach(probes[part], reference, np.flatnonzero(marks))
-                for part, marks in zip(batch.parts, left, strict=True)
-            ]
-            is_pruned = np.array([len(rows) <= 0.6 * count for rows in others])
-            others = [rows if pruned else rows[:0] for rows, pruned in zip(others, is_pruned, strict=True)]
-            shortlist = scan.extended(shortlist, own, batch, others)
-            distances, nearest, proven = measure(own, self.rows, shortlist, scan.ks)
-            for group in set(batch.owners[~proven & is_pruned[batch.owners]].tolist()):
-                at, rows = ~proven & (batch.owners == group), np.concatenate([first[group], others[group]])
-                distances[at], nearest[at] = scan.searched_again(own[at], rows)
-            out[0][batch.queries], out[1][batch.queries] = distances, nearest
-            return batch.queries[~is_pruned[batch.owners]]
+            out[0][batch.queries], out[1][batch.queries], is_found = pruned.search(scan, bound, start(batch))
+            return batch.queries[~is_found]
 
         return np.concatenate(in_parallel(search, batches))
+
+    def _plan_by_sketches(self, scan: Scan, queries: np.ndarray) -> _Plan | None:
+        seeds = self._seeds(scan, queries, 1)
+        if not seeds or not sketch.is_worthwhile(self._basis, queries, self.rows, max(scan.ks)):
+            return None
+        own = self._basis.sketch(queries)
+        centers, batches = groups.similar_groups(sketch.leading(own), _BATCH_VALUES // seeds)
+        cells = groups.Cells(centers, sketch.leading(self._sketches))
+        start = partial(pruned.Start.of, scan, queries, cells, seeds)
+        return batches, start, partial(pruned.by_sketches, self._basis, own, self._sketches, cells)
+
+    def _plan_by_codes(self, scan: Scan, queries: np.ndarray) -> _Plan | None:
+        seeds = self._seeds(scan, queries, 2)  # on a flat spectrum, nearness to a centre says less
+        if not seeds or not codes.may_pay(queries, self.rows):
+            return None
+        centers, batches = groups.similar_groups(self._basis.leading(queries), 2 * codes.TILE)
+        start = partial(pruned.Start.of, scan, queries, groups.Cells(centers, self._basis.leading(self.rows)), seeds)
+        is_worthwhile = pruned.are_codes_worthwhile(start(batches[len(batches) // 2]), self.rows, self._basis.mean)
+        return (batches, start, partial(pruned.by_codes, self._codes)) if is_worthwhile and codes.can_start() else None
+
+    def _seeds(self, scan: Scan, queries: np.ndarray, factor: int) -> int:
+        """How many rows a group starts with, or 0 if the search is too small to prune."""
+        count, width = self.rows.shape
+        seeds = factor * (4 * max(scan.ks) + int(2 * count**0.5))
+        return seeds * (len(queries) >= 4 * groups.SIZE and width >= 64 and count >= max(2048, width, 4 * seeds))
 
     def _search_all(self, scan: Scan, queries: np.ndarray, chosen: np.ndarray, out: tuple[np.ndarray, ...]) -> None:
         def search(part: slice) -> None:

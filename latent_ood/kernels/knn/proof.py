@@ -22,8 +22,9 @@ class Shortlist(NamedTuple):
         return (self.query_squares - 2 * self.scores[:, place].T).T
 
 
-def shortlist_length(ks: tuple[int, ...]) -> int:
-    return max(ks) + 2 + (max(ks) + 8) // 16
+def shortlist_length(ks: tuple[int, ...], width: int) -> int:
+    """Neighbours lie closer together at larger ranks, and a wider product rounds more."""
+    return max(ks) + 2 + (max(ks) + 8) // 16 + width // 512
 
 
 def rounding(shortlist: Shortlist, k: Any, width: float) -> Array:

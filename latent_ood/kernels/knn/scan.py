@@ -80,7 +80,7 @@ class Scan(NamedTuple):
 
     @property
     def _length(self) -> int:
-        return min(len(self.reference), shortlist_length(self.ks) + self.spare)
+        return min(len(self.reference), shortlist_length(self.ks, self.reference.shape[1]) + self.spare)
 
     def exact_neighbors(
         self, queries: np.ndarray, shortlist: Shortlist, rows: Rows = None, origin: np.ndarray | None = None

@@ -31,6 +31,12 @@ class Basis(NamedTuple):
         """How far from each one's coordinates lie those of a row that is within its squared distance `reach`."""
         return (1 + self.slack) * np.sqrt(np.maximum(reach, 0)) + 2 * self.slack * np.sqrt(2 * sketches[:, -2])
 
+    def leading(self, rows: np.ndarray) -> np.ndarray:
+        """The points that `groups` works on, roughly, without whole sketches."""
+        directions = self.directions[:, :_LEADING]
+        along = map_rows(lambda block: block @ directions, rows, least=512) - self.mean @ directions
+        return np.column_stack([along, np.ones(len(rows))]).astype(np.float32)
+
     def sketch(self, rows: np.ndarray) -> np.ndarray:
         """[n, depth + 3]: the sketch, half the squared norm, and 1. Each errs to the side of a lower distance."""
         slack = self.slack
