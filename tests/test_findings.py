@@ -26,7 +26,7 @@ def test_a_clear_winner_is_named_and_nothing_is_odd(tmp_path):
     [
         (
             {"x": [0.9, 0.8, 0.86], "y": [0.8, 0.9, 0.85], "w": [0.6, 0.5, 0.57]},
-            "to confirm its lead over “y”.",
+            "do not confirm its lead over “y”.",
             "“w”.",
         ),
         ({"x": [0.9, 0.8], "y": [0.8, 0.900001], "w": [0.6, 0.6]}, "“x” and “y” tie for the highest AUROC", "confirm"),
@@ -34,7 +34,7 @@ def test_a_clear_winner_is_named_and_nothing_is_odd(tmp_path):
         ({"x": [0.9, 0.8]}, "the AUROC is 85.00% for “x”.", "Next"),
         ({"x": [0.9], "y": [0.6]}, "Next is “y”, with 60.00%.", "confirm"),
         # It leads only by the seed that the other lacks.
-        ({"x": [0.99, 0.7, 0.7], "y": [None, 0.75, 0.75]}, "to confirm its lead over “y”", "confirm the lead"),
+        ({"x": [0.99, 0.7, 0.7], "y": [None, 0.75, 0.75]}, "do not confirm its lead over “y”", "confirm the lead"),
     ],
 )
 def test_no_lead_is_claimed_that_the_seeds_do_not_show(tmp_path, aurocs, said, unsaid):
@@ -84,7 +84,7 @@ def test_each_oddity_of_a_benchmark_is_told_and_no_other(tmp_path, options, said
 
 def test_a_plain_shift_study_has_nothing_odd(tmp_path):
     found, odd = told(shift_findings, analyses.shift(tmp_path, seeds=50))
-    assert "mean class accuracy is 95.0%. Under shift it is 80.0% (“target_clean”)" in found
+    assert "mean class accuracy is 95.0%. On the shifted sets it is 80.0% (“target_clean”)" in found
     assert "flags 0.8% of that familiar set" in found and "The 50 seeds do not show whether" in found
     assert "“knn” has the highest AUROC, 90.00%" in found and "“msp” has the lowest area under the risk curve" in found
     assert "holds the truth in 150 of 150" in found and "need not" not in found and not odd
@@ -143,11 +143,11 @@ def test_a_sweep_tells_what_moved_most_and_whether_seeds_confirm_it():
     found, odd = told(sweep, points(still | {"x": [0.8, 0.81, 0.82]}, still | {"x": [0.4, 0.41, 0.421]}))
     assert "most for “x”, from 41.03% at w=1 to 81.00% at w=0. The seeds confirm" in found and "“x” at w=1" in odd
     found, odd = told(sweep, points({"x": [0.8, 0.9, 0.7]}, {"x": [0.9, 0.8]}))
-    assert "too few or too varied" in found and "fewer than 3 seeds: w=1 (2)" in odd
+    assert "do not confirm" in found and "fewer than 3 seeds: w=1 (2)" in odd
     found, odd = told(sweep, points({"x": [0.8]}, {"x": [0.9]}))
     assert "confirm" not in found and "one seed" in odd
     assert "does not change" in told(sweep, points(still, still))[0]
-    assert "between 80.00% and 90.00%. No row has it at two points" in told(sweep, points(still, {"x": [0.8]}))[0]
+    assert "no change to report. “AUROC” is between 80.00% and 90.00%" in told(sweep, points(still, {"x": [0.8]}))[0]
 
 
 @pytest.mark.parametrize(

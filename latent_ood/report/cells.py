@@ -74,9 +74,10 @@ def p_cell(p_value: float) -> str:
 
 def mean_cell(seeds: pd.Series, digits: int = 1, scale: int = 100) -> str:
     """Fractions as percent: the mean over seeds, and their sample deviation if there are several."""
-    if not len(values := scale * seeds.to_numpy()):
+    if not len(values := seeds.to_numpy()):
         return MISSING
-    return cell(values.mean(), f".{digits}f") + (f" ± {values.std(ddof=1):.{digits}f}" if len(values) > 1 else "")
+    spread = f" ± {scale * values.std(ddof=1):.{digits}f}" if len(values) > 1 else ""
+    return cell(scale * values.mean(), f".{digits}f") + spread
 
 
 def frame(rows: Mapping[Any, Mapping[Any, str]]) -> pd.DataFrame:

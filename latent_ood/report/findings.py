@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from latent_ood.report.cells import Better
+from latent_ood.report.cells import Better, mean_cell, printed
 from latent_ood.report.saved import Saved
 from latent_ood.verdict.sentences import count
 
@@ -58,7 +58,7 @@ def seeds_separate(first: pd.Series, second: pd.Series, tries: int = 1) -> bool 
 
 def leaders(figures: Mapping[str, pd.Series], better: Better = max) -> list[str]:
     """Those with the best mean, as the tables print it."""
-    means = {name: round(100 * seeds.mean(), 2) for name, seeds in figures.items() if len(seeds)}
+    means = {name: printed(mean_cell(seeds, 2)) for name, seeds in figures.items() if len(seeds)}
     return [name for name, mean in means.items() if mean == better(means.values())]
 
 
@@ -79,9 +79,7 @@ def ranking(opening: str, figures: Mapping[str, pd.Series], metric: str, better:
     )
     apart = {name: seeds_separate(top, others[name]) for name in order}
     if len(first) == 1 and (close := [name for name in order if apart[name] is False]):
-        text += (
-            f" Its {len(top)} seeds are too few or too varied to confirm its lead over {listed(map(quoted, close))}."
-        )
+        text += f" Its {len(top)} seeds do not confirm its lead over {listed(map(quoted, close))}."
     elif len(first) == 1 and all(apart.values()):
         text += f" Its {len(top)} seeds confirm the lead."
     yield text
@@ -151,7 +149,7 @@ def on_seeds(saved: Saved, figures: Mapping[str, pd.Series]) -> Iterator[str]:
     if notes := [note for note in saved.summary["notes"] if re.match(r"Seed \d+ ", note)]:
         yield notes[0] + f" The notes below have {count(len(notes) - 1, 'more such case')}." * (len(notes) > 1)
     if max(map(len, figures.values())) == 1:
-        yield "There is one seed, so no figure has a spread, and another seed may rank the methods differently."
+        yield "There is one seed, so no figure has a spread, and another seed may lead to other findings."
 
 
 def on_training(accuracies: pd.Series, where: str, whose: str = "") -> Iterator[str]:

@@ -39,11 +39,11 @@ def found(saved: Saved) -> Iterator[str]:
     home, shifted, analysis = familiar_sets(saved)[0], _shifted_sets(saved), saved.config["analysis"]
     labelled = [name for name in shifted if name in saved.labelled_tests]
     text = (
-        f"On {quoted(saved.title(home))}, which is drawn like the training data, mean class accuracy is "
+        f"On {quoted(saved.title(home))}, held-out images of the training domain, mean class accuracy is "
         f"{percent(saved.values('mean_class_accuracy', home).mean())}."
     )
     if accuracies := {saved.title(name): saved.values("mean_class_accuracy", name).mean() for name in labelled}:
-        text += f" Under shift it is {span(accuracies)}."
+        text += f" On the shifted sets it is {span(accuracies)}."
     yield text
     text = (
         f"At {level(analysis['alpha'])} and k = {min(analysis['k'])}, kNN's conformal threshold flags "

@@ -18,7 +18,7 @@ Figures = dict[str, dict[str, dict[str, pd.Series]]]  # by column, row and point
 
 _ON_A_GAP = {
     True: " The seeds confirm that gap.",
-    False: " The seeds are too few or too varied to confirm that gap.",
+    False: " The seeds do not confirm that gap.",
     None: "",
 }
 
@@ -43,12 +43,15 @@ def _better(column: str) -> Better | None:
 
 def found(points: Points) -> Iterator[str]:
     """For each column, the row that the sweep moves most."""
-    for column, rows in _figures(points).items():
+    figures = _figures(points)
+    if all(len(own) == 1 for rows in figures.values() for own in rows.values()):
+        yield "Nothing is measured at more than one point, so there is no change to report."
+    for column, rows in figures.items():
         means = {row: pd.Series({x: seeds.mean() for x, seeds in own.items()}) for row, own in rows.items()}
         if not (compared := [row for row in rows if len(rows[row]) > 1]):
             lowest, highest = (percent(pick(x.item() for x in means.values()), 2) for pick in (min, max))
             values = lowest if lowest == highest else f"between {lowest} and {highest}"
-            yield f"{quoted(column)} is {values}. No row has it at two points, so there is no change to report."
+            yield f"{quoted(column)} is {values}."
             continue
         row = max(compared, key=lambda row: np.ptp(means[row].to_numpy()))
         own, low, high = rows[row], means[row].idxmin(), means[row].idxmax()
@@ -133,16 +136,17 @@ def _plot(points: Points) -> Picture:
     rows = list(dict.fromkeys(row for own in figures.values() for row in own))
     ticks = [plotting.fitted(", ".join(values.values()) or "none", 1.3) for values, _ in points]
     figure, axes = plotting.panels(list(figures), most_across=3)
-    is_crowded = len(ticks) * (max(map(len, ticks)) + 1) > 26
-    figure.set_figheight(figure.get_figheight() + is_crowded * math.ceil(len(axes) / 3) * 0.06 * max(map(len, ticks)))
-    lines = {}
+    letters, lines, slant = max(map(len, ticks)), {}, {}
+    if len(ticks) * (letters + 1) > 26:  # more than fit under a panel
+        slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+        figure.set_figheight(figure.get_figheight() + math.ceil(len(axes) / 3) * 0.04 * letters)
     for axis, by_row in zip(axes, figures.values(), strict=True):
         for row, own in by_row.items():
             seeds, number = [100 * own.get(point, pd.Series(dtype=float)) for point in titles], rows.index(row)
             places = np.arange(len(points)) + 0.2 * ((number + 0.5) / len(rows) - 0.5)  # so that none hides another
             style = plotting.points(number) | plotting.line(number) | {"markersize": 3, "elinewidth": 0.6}
             lines[row] = axis.errorbar(places, [x.mean() for x in seeds], [x.std() for x in seeds], **style).lines[0]
-        axis.set_xticks(range(len(points)), ticks, rotation=90 * is_crowded)
+        axis.set_xticks(range(len(points)), ticks, **slant)
         axis.set_xlim(-0.4, len(points) - 0.6)
     figure.supxlabel(plotting.fitted(", ".join(points[0][0]), figure.get_figwidth() - 0.8, lines=2))
     figure.supylabel("Percent")
@@ -158,7 +162,7 @@ def plot_sigma_search(folder: Path, accuracies: pd.Series, title: str) -> None:
     handles = {
         "mean": axis.plot(means.index, means, **plotting.line(0))[0],
         "one seed": axis.plot(accuracies.index, 100 * accuracies, **plotting.points(1), fillstyle="none")[0],
-        f"σ = {means.idxmax():g}": axis.axvline(means.idxmax(), color="0.4", linestyle=":"),
+        f"best: σ = {means.idxmax():g}": axis.axvline(means.idxmax(), color="0.4", linestyle=":"),
     }
     axis.set(xlabel="Training noise σ", ylabel="Mean class accuracy (%)", title=plotting.fitted(title, 2.6))
     plotting.legend(figure, handles)
