@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from latent_ood.calibration.thresholds import conformal_threshold
-from latent_ood.report import benchmark, findings, open_set, shift_findings, sweep, verdict_findings
+from latent_ood.report import benchmark, estimates, findings, open_set, shift_findings, sweep, verdict_findings
 
 
 def told(module, results):
@@ -129,6 +129,21 @@ def test_the_open_set_study_weighs_its_leader_and_the_papers_figures(tmp_path):
     assert "“dpn” trains on images of other OOD classes" in odd and "α = 10%, not the α = 5%" in odd
     assert "over test images for “softmax” (94.15%, against 80.50%)." in odd
     assert not told(open_set, analyses.open_set(tmp_path, {"subspace": [0.975, 0.976], "best": [0.99, 0.99]}))[1]
+
+
+def test_the_suite_of_shifts_is_summed_up_without_its_unshifted_set(tmp_path):
+    results = []
+    for name, truth in (("shift_none_0_balanced", 0.1), ("shift_gain_1_balanced", 0.8), ("shift_gain_2_half", 0.7)):
+        results += analyses.rows("accuracy", name, [truth])
+        for end, method, value in (
+            *(("", *x) for x in (("geometry", 0.8), ("cot", 0.9), ("atc", 0.82))),
+            ("_low", "geometry", 0.75),
+            ("_high", "geometry", 0.85),
+        ):
+            results += analyses.rows(f"accuracy_estimate{end}", name, [value], method=method)
+    [said] = estimates.found_under_shifts(analyses.save(tmp_path, "demo", 1, results, {}))
+    assert "off by 5.0 points on average, against 7.0 for the best published estimator, “atc”" in said
+    assert "in 50% of cases" in said
 
 
 def points(*figures):

@@ -11,8 +11,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from scipy.integrate import trapezoid
+from sklearn.metrics import roc_auc_score
 
-from latent_ood.report import benchmark, latex, plotting, shift, sweep
+from latent_ood.report import benchmark, latex, open_set_figures, plotting, shift, sweep
 from latent_ood.report.cells import Table, best, blocks, frame
 
 NAMES = [
@@ -79,6 +81,15 @@ def test_series_differ_in_more_than_colour():
     assert len({plotting.points(x)["marker"] for x in range(8)}) == 8
     assert len({plotting.line(x)["linestyle"] for x in range(5)}) == 5
     assert len({str(plotting.line(x)) for x in range(35)}) == 35
+
+
+def test_the_area_under_the_drawn_roc_curve_is_the_seeds_mean_auroc(tmp_path):
+    rng = np.random.default_rng(0)
+    known, unknown = rng.integers(20, size=(3, 30)), rng.integers(5, 25, size=(3, 41))  # with ties
+    saved = analyses.open_set(tmp_path, {"x": [0.9] * 3})
+    [curve] = open_set_figures.roc_curves(saved, {"x/known": known, "x/unknown": unknown}).figure.axes[0].lines
+    expected = np.mean([roc_auc_score(np.arange(71) >= 30, row) for row in np.hstack([known, unknown])])
+    assert trapezoid(curve.get_ydata(), curve.get_xdata()) / 100**2 == pytest.approx(expected)
 
 
 def test_long_names_fit_and_stay_distinct():

@@ -154,8 +154,7 @@ def _aurocs(saved: Saved) -> Picture:
         axis.set_xlabel(f"AUROC on {group} OOD sets (%)")
         axis.grid()
         axis.tick_params(left=False)
-    left, right = axes[0].get_xlim()
-    axes[0].set_xlim(max(left, -1), min(right, 101))
+    left, right = axes[0].set_xlim(plotting.within_percent(axes[0].get_xlim()))
     for axis in axes if left < 50 < right else ():
         axis.axvline(50, color="0.4", linewidth=0.6, linestyle=":")
     plotting.name_rows(axes[0], methods, 1.5)

@@ -146,7 +146,8 @@ def risk_against_coverage(saved: Saved) -> Picture:
     for axis, name in zip(axes, saved.labelled_tests, strict=True):
         for index, x in enumerate(saved.detectors):
             [handles[x]] = axis.plot(np.arange(1, 101), 100 * arrays[f"risk/{name}/{x}"], **plotting.line(index))
-        axis.set(xticks=(0, 50, 100), xlim=(0, 100), ylim=(0, max(axis.get_ylim()[1], 1)))
+        _, top = plotting.within_percent(axis.get_ylim())
+        axis.set(xticks=(0, 50, 100), xlim=(0, 100), ylim=(-0.03 * top, top))
     figure.supxlabel("Images kept, lowest score first (%)")
     figure.supylabel("Mistakes among them (%)")
     plotting.legend(figure, handles)

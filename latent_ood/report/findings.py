@@ -133,7 +133,7 @@ def below_chance(
             f"There the score tends to rate those images as more familiar than {quoted(saved.title(familiar))}."
         )
     if near:
-        yield f"The AUROC cannot be told from the 50% of a guess for {listed(near)}."
+        yield f"On this many images, the AUROC cannot be told from the 50% of a guess for {listed(near)}."
 
 
 def on_seeds(saved: Saved, figures: Mapping[str, pd.Series]) -> Iterator[str]:

@@ -12,11 +12,17 @@ from latent_ood.report import estimates, findings, plotting
 from latent_ood.report import open_set_figures as figures
 from latent_ood.report.cells import MISSING, Better, Headline, Table, best, cell, frame, mean_cell
 from latent_ood.report.findings import level, listed, percent, quoted
-from latent_ood.report.page import write_page
+from latent_ood.report.page import SPREAD, write_page
 from latent_ood.report.saved import Saved
 from latent_ood.verdict.sentences import count
 
 _TITLES = {"dpn": "dpn (trains on OOD classes)", "best_ensemble": "best, an ensemble of its seeds"}
+_OTHERS: dict[str, tuple[str, Better]] = {
+    "AUPR, known positive": ("aupr_in", max),
+    "AUPR, unknown positive": ("aupr_out", max),
+    "Unknown accepted at 95% of known": ("fpr95_id_positive", min),
+    "Known flagged at 95% of unknown": ("fpr95_ood_positive", min),
+}
 
 
 def _title(method: str) -> str:
@@ -114,30 +120,24 @@ def _table(saved: Saved, metric: str, name: str, title: str, caption: str) -> Ta
 
 
 def _other_metrics(saved: Saved) -> Table:
-    metrics: dict[str, tuple[str, Better]] = {
-        "AUPR, known positive": ("aupr_in", max),
-        "AUPR, unknown positive": ("aupr_out", max),
-        "Unknown accepted at 95% of known": ("fpr95_id_positive", min),
-        "Known flagged at 95% of unknown": ("fpr95_ood_positive", min),
-    }
-    flagged, rows = f"Unknown flagged at {level(saved.results.alpha.max())}", {}
-    for method in saved.detectors:
-        row = {x: mean_cell(saved.values(metric, "test", method=method)) for x, (metric, _) in metrics.items()}
-        rows["Mean ± sd over seeds", _title(method)] = row | {
-            flagged: mean_cell(saved.values("outlier_rate", "unknown", method=method))
-        }
-    means = list(rows)
-    for method in saved.detectors:
-        row = {x: _in_percent(_interval(saved, metric, method), 1) for x, (metric, _) in metrics.items()}
-        rows["95% interval over test images", _title(method)] = row
-    cells = frame(rows)
-    bold = [
-        place
-        for x, (_, better) in (metrics | {flagged: ("", max)}).items()
-        for place in best(cells, means, [x], better)
-    ]
-    caption = "In percent. Bold marks the best in a column. The last column's threshold is from the known test images."
+    columns = {x: (_by_method(saved, metric), better) for x, (metric, better) in _OTHERS.items()}
+    columns["Unknown flagged at α"] = _by_method(saved, "outlier_rate", "unknown"), max
+    cells = frame({_title(x): {y: mean_cell(own[x]) for y, (own, _) in columns.items()} for x in saved.detectors})
+    bold = [place for heading, (_, better) in columns.items() for place in best(cells, cells.index, [heading], better)]
+    caption = (
+        f"{SPREAD} Bold marks the highest AUPR, the lowest FPR95, and the most flagged at "
+        f"{level(saved.results.alpha.max())}. That threshold is from the known test images."
+    )
     return Table("metrics", "AUPR and FPR95", caption, cells, bold)
+
+
+def _other_intervals(saved: Saved) -> Table:
+    rows = {
+        _title(method): {x: _in_percent(_interval(saved, metric, method), 1) for x, (metric, _) in _OTHERS.items()}
+        for method in saved.detectors
+    }
+    caption = "In percent. Each is a 95% bootstrap interval of the seeds' mean."
+    return Table("metrics_intervals", "AUPR and FPR95 over test images", caption, frame(rows))
 
 
 def headline(saved: Saved) -> Headline:
@@ -187,6 +187,7 @@ def write_report(folder: Path) -> Path:
                 "On known classes, in percent. Over test images it is Wilson's interval. Bold marks the highest.",
             ),
             _other_metrics(saved),
+            _other_intervals(saved),
             figures.roc_curves(saved, arrays),
             figures.histograms(saved, arrays),
             figures.latent_space(saved, arrays),

@@ -1,5 +1,7 @@
 """The open-set study's figures. `arrays` is the content of `scores.npz`."""
 
+from typing import Any
+
 import numpy as np
 
 from latent_ood.metrics import roc_curve
@@ -35,7 +37,7 @@ def roc_curves(saved: Saved, arrays: Arrays) -> Picture:
 def histograms(saved: Saved, arrays: Arrays) -> Picture:
     methods, handles = saved.summary["methods"], {}
     figure, axes = plotting.panels(methods)
-    styles = {"known": {"fill": True, "alpha": 0.45}, "unknown": {"linewidth": 1.1}}
+    styles: dict[str, dict[str, Any]] = {"known": {"fill": True, "alpha": 0.45}, "unknown": {"linewidth": 1.1}}
     for axis, method in zip(axes, methods, strict=True):
         scores = {part: arrays[f"{method}/{part}"][0] for part in styles}
         edges = np.histogram_bin_edges(np.concatenate(list(scores.values())).astype(float), 30)

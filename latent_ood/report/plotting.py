@@ -103,6 +103,13 @@ def name_rows(axis: "Axes", names: Sequence[str], inches: float) -> None:
     axis.set_ylim(len(names) - 0.4, -0.6)
 
 
+def within_percent(limits: tuple[float, float]) -> tuple[float, float]:
+    """An axis's limits, past 0 or 100 by no more than a marker needs. Points that are all at 0 get a whole percent."""
+    low, high = min(max(limits[0], 0), 99), max(min(limits[1], 100), 1)
+    room = 0.08 * (high - low)
+    return max(min(limits[0], low), -room), min(max(limits[1], high), 100 + room)
+
+
 def color(index: int) -> str:
     return COLORS[index % len(COLORS)]
 

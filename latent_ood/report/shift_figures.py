@@ -60,6 +60,7 @@ def validation_accuracy(saved: Saved) -> Picture:
         )
     axis.set(xlabel="Seed", ylabel="Mean class accuracy (%)")
     axis.margins(y=0.15)
+    axis.set_ylim(plotting.within_percent(axis.get_ylim()))
     axis.locator_params("x", integer=True, min_n_ticks=1)
     axis.locator_params("y", nbins=5, steps=[1, 2, 5, 10])
     caption = f"On {saved.title('validation')}. Letters mark the instances."
@@ -75,8 +76,7 @@ def inliers_against_accuracy(saved: Saved) -> Picture:
             inliers = 100 * (1 - saved.values("outlier_rate", name, k=k, threshold_rule="algorithm1"))
             [handles[f"k = {k}"]] = axis.plot(inliers, accuracy, **plotting.points(index), fillstyle="none")
         axis.margins(0.08)
-        left, right = axis.get_xlim()
-        axis.set_xlim(min(left, 99), max(right, 1))  # or points that are all at 0 get an axis of hundredths
+        axis.set(xlim=plotting.within_percent(axis.get_xlim()), ylim=plotting.within_percent(axis.get_ylim()))
     figure.supxlabel("Inliers under Algorithm 1 (%)")
     figure.supylabel("Mean class accuracy (%)")
     plotting.legend(figure, handles)

@@ -60,7 +60,9 @@ def found(saved: Saved) -> Iterator[str]:
         opening = f"On images of no known class ({listed(quoted(saved.title(name)) for name in foreign)})"
         yield from findings.ranking(opening, _by_detector(saved, "auroc", foreign), "AUROC")
     risks = _by_detector(saved, "aurc", saved.labelled_tests)
-    yield from findings.ranking("In picking out the network's mistakes", risks, "area under the risk curve", min)
+    yield from findings.ranking(
+        "In picking out mistakes, over all labelled sets", risks, "area under the risk curve", min
+    )
     yield from estimates.found_under_shifts(saved)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -136,7 +137,7 @@ def _plot(points: Points) -> Picture:
     rows = list(dict.fromkeys(row for own in figures.values() for row in own))
     ticks = [plotting.fitted(", ".join(values.values()) or "none", 1.3) for values, _ in points]
     figure, axes = plotting.panels(list(figures), most_across=3)
-    letters, lines, slant = max(map(len, ticks)), {}, {}
+    letters, lines, slant = max(map(len, ticks)), {}, dict[str, Any]()
     if len(ticks) * (letters + 1) > 26:  # more than fit under a panel
         slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
         figure.set_figheight(figure.get_figheight() + math.ceil(len(axes) / 3) * 0.04 * letters)
@@ -147,7 +148,7 @@ def _plot(points: Points) -> Picture:
             style = plotting.points(number) | plotting.line(number) | {"markersize": 3, "elinewidth": 0.6}
             lines[row] = axis.errorbar(places, [x.mean() for x in seeds], [x.std() for x in seeds], **style).lines[0]
         axis.set_xticks(range(len(points)), ticks, **slant)
-        axis.set_xlim(-0.4, len(points) - 0.6)
+        axis.set(xlim=(-0.4, len(points) - 0.6), ylim=plotting.within_percent(axis.get_ylim()))
     figure.supxlabel(plotting.fitted(", ".join(points[0][0]), figure.get_figwidth() - 0.8, lines=2))
     figure.supylabel("Percent")
     plotting.legend(figure, {row: lines[row] for row in rows})
@@ -164,6 +165,7 @@ def plot_sigma_search(folder: Path, accuracies: pd.Series, title: str) -> None:
         "one seed": axis.plot(accuracies.index, 100 * accuracies, **plotting.points(1), fillstyle="none")[0],
         f"best: σ = {means.idxmax():g}": axis.axvline(means.idxmax(), color="0.4", linestyle=":"),
     }
+    axis.set_ylim(plotting.within_percent(axis.get_ylim()))
     axis.set(xlabel="Training noise σ", ylabel="Mean class accuracy (%)", title=plotting.fitted(title, 2.6))
     plotting.legend(figure, handles)
     plotting.save(figure, folder / "sigma_search")
