@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 from jinja2.bccache import Bucket
 
-from latent_ood import __version__, runtime
+from latent_ood import runtime
 
 
 class _Compiled(jinja2.FileSystemBytecodeCache):
@@ -19,7 +19,7 @@ class _Compiled(jinja2.FileSystemBytecodeCache):
 
 
 def render(template: str, **context: Any) -> str:
-    folder = runtime.cache_folder(f"templates-{__version__}-{jinja2.__version__}")
+    folder = runtime.cache_folder(f"templates-{jinja2.__version__}")  # Jinja itself notices a changed template
     compiled = _Compiled(str(folder)) if folder else None
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     pages = jinja2.Environment(loader=loader, autoescape=True, bytecode_cache=compiled)
