@@ -28,7 +28,7 @@ def layers_of(*channels):
 
 def ours(stride, images, layers):
     y, moments = batch_last.normalized_convolutions(batch_last.from_images(images), layers, stride, 1e-3)
-    return lax.collapse(y.transpose(2, 4, 0, 1, 3), 0, 2), moments
+    return lax.collapse(jnp.moveaxis(y, 4, 1), 0, 2), moments
 
 
 def plain(stride, x, layers):

@@ -34,14 +34,15 @@ def suits(count: int) -> bool:
 
 
 def from_images(x: Float[Array, "n h w c"]) -> Images:
-    rows = deal(x.reshape(2, -1, *x.shape[1:])).transpose(2, 0, 1, 3, 4)
-    return stored(rows).transpose(0, 3, 1, 4, 2)  # in two steps, each of which stays in cache
+    rows = deal(x.reshape(2, -1, *x.shape[1:])).swapaxes(1, 2)
+    return stored(rows).transpose(0, 1, 3, 4, 2)  # in two steps, each of which stays in cache
 
 
 def pool(x: Images, cells: int) -> Float[Array, "n features"]:
     """The means over `cells` by `cells` windows, in float32, with the batch first and whole again."""
-    x = x.reshape(cells, len(x) // cells, cells, x.shape[1] // cells, *x.shape[2:]).mean((1, 3), dtype=jnp.float32)
-    return collect(x.transpose(2, 4, 0, 1, 3)).reshape(-1, cells * cells * x.shape[3])
+    parts, height, width, channels, count = x.shape
+    x = x.reshape(parts, cells, height // cells, cells, width // cells, channels, count).mean((2, 4), dtype=jnp.float32)
+    return collect(jnp.moveaxis(x, 4, 1)).reshape(2 * count, -1)
 
 
 @jax.custom_vjp
@@ -59,20 +60,20 @@ relu.defvjp(
 @partial(jax.custom_vjp, nondiff_argnums=(1,))
 def _at_each_pixel(x: Array, shape: tuple[int, ...]) -> Array:
     """A broadcast whose gradient is summed in a fixed order."""
-    return jnp.broadcast_to(x, shape)
+    return jnp.broadcast_to(x[:, None, None], shape)
 
 
 _at_each_pixel.defvjp(
-    lambda x, shape: (jnp.broadcast_to(x, shape), None), lambda shape, _, grad: (pixel_sums(grad, grad)[:, 0],)
+    lambda x, shape: (_at_each_pixel(x, shape), None), lambda shape, _, grad: (pixel_sums(grad, grad)[:, 0],)
 )
 
 
 def pointwise(x: Images, kernel: Float[Array, "1 1 c o"], bias: Float[Array, " o"], stride: int) -> Images:
     """A 1x1 convolution."""
-    x = x[::stride, ::stride]
+    x = x[:, ::stride, ::stride]
     columns = jnp.broadcast_to(bias[:, None], (len(bias), x.shape[4]))
     own = (deal(jnp.stack([each, each])) for each in (kernel[0, 0].T, columns))
-    matrices, biases = (_at_each_pixel(each, x.shape[:2] + each.shape) for each in own)
+    matrices, biases = (_at_each_pixel(each, x.shape[:3] + each.shape[1:]) for each in own)
     return (matrices @ x + biases).astype(x.dtype)
 
 
@@ -109,7 +110,7 @@ def _forward(
     for stride, layer in zip(strides, layers, strict=True):
         y, sums = _convolve(stride, x, norm, layer.kernel)
         kept.append(_Kept(layer, x, norm, y, sums := collect(sums)))
-        x, (norm, moments) = y, _normalization(epsilon, len(y) * y.shape[1], layer, sums)
+        x, (norm, moments) = y, _normalization(epsilon, y.shape[1] * y.shape[2], layer, sums)
         all_moments.append(moments)
     return (_normalized(x, norm).astype(x.dtype), all_moments), kept
 
@@ -119,7 +120,7 @@ def _backward(
 ) -> tuple[Images, list[Layer]]:
     grad, grad_sums, layer_grads = grads[0], pixel_sums(grads[0], kept[-1].y), []
     for stride, (layer, x, norm, y, sums) in zip(strides[::-1], kept[::-1], strict=True):
-        own, pull, _ = jax.vjp(partial(_normalization, epsilon, len(y) * y.shape[1]), layer, sums, has_aux=True)
+        own, pull, _ = jax.vjp(partial(_normalization, epsilon, y.shape[1] * y.shape[2]), layer, sums, has_aux=True)
         layer_grad, sums_grad = pull(collect(grad_sums).sum((0, 3))[..., None])
         sums_grad = stored(sums_grad[0, ..., :1])  # it is the same for every image
         grad, grad_sums, kernel_grad = _convolve_backward(stride, x, norm, layer.kernel, y, grad, own[1], sums_grad)
@@ -144,10 +145,7 @@ def _normalized(x: Images, norm: Pair) -> Images:
 
 def _for_tiles(values: Float[Array, "... c 1"] | None, x: Images) -> Array | None:
     """Repeated for each image."""
-    if values is None:
-        return None
-    repeated = jnp.broadcast_to(values[..., None, :, :], (*values.shape[:-2], *x.shape[2:]))
-    return stored(lax.collapse(repeated, values.ndim - 2))
+    return None if values is None else stored(jnp.repeat(values[..., 0], x.shape[4], -1))
 
 
 def _layer_input(x: Tile, norm: Array | None) -> Tile:

@@ -5,6 +5,7 @@ One tile of every image is then a plain slice, and small enough to stay in cache
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,9 +14,9 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from latent_ood.kernels.fusion import stored
-from latent_ood.kernels.winograd import TILE, minimal_filter, transform
+from latent_ood.kernels.winograd import TILE, minimal_filter
 
-Images = Float[Array, "h w parts c n"]  # the parts are this device's halves of the batch, of n images each
+Images = Float[Array, "parts h w c n"]  # the parts are this device's halves of the batch, of n images each
 Tile = Float[Array, "rows columns values"]  # a pixel's values are one axis, since XLA's short loops are slow
 Cut = Callable[[Images], Tile]  # from whole images to the window at hand
 
@@ -36,8 +37,8 @@ class _Axis(NamedTuple):
 
 def plan(x: Images, size: int, stride: int, backward: bool) -> list[_Axis]:
     """For a convolution of `x` that pads as Keras' "same" does, or for its gradient with respect to `x`."""
-    paddings = lax.padtype_to_pads(x.shape[:2], (size, size), (stride, stride), "SAME")
-    return [_axis(length, size, stride, pad, backward) for length, (pad, _) in zip(x.shape[:2], paddings, strict=True)]
+    paddings = lax.padtype_to_pads(x.shape[1:3], (size, size), (stride, stride), "SAME")
+    return [_axis(length, size, stride, pad, backward) for length, (pad, _) in zip(x.shape[1:3], paddings, strict=True)]
 
 
 def _axis(length: int, size: int, stride: int, padding: int, backward: bool) -> _Axis:
@@ -56,7 +57,8 @@ def _axis(length: int, size: int, stride: int, padding: int, backward: bool) -> 
 def _windows(phases: list[tuple[np.ndarray, int]], spacing: int, length: int) -> _Windows:
     """A phase is a matrix, and the first of the pixels, `spacing` apart, that it meets in the first tile."""
     met = [first + spacing * np.arange(matrix.shape[1]) for matrix, first in phases]
-    origins, all_met = np.arange(0, length, spacing * TILE), np.concatenate(met)
+    # The last tile comes first: if it overhangs, its window is moved onto its neighbour's, which must overwrite it.
+    origins, all_met = np.roll(np.arange(0, length, spacing * TILE), 1), np.concatenate(met)
     width = min(np.ptp(all_met) + 1, length)
     starts = np.clip(origins + all_met.min(), 0, length - width)
     window = (starts - origins)[:, None, None] + np.arange(width)
@@ -77,57 +79,75 @@ def sweep(
     Returns the images, which have the type and the batch of `like`; their sums without and with the factor; and the
     gradient for `kernel` of the inner product of `partner` with the unfinished tiles.
     """
-    (down, across), (_, _, parts, _, count), channels = axes, like.shape, kernel.shape[2]
+    (down, across), (parts, *_, count), channels = axes, like.shape, kernel.shape[2]
     taps, columns = [axis.taps.astype(kernel.dtype) for axis in axes], np.int32(len(across.read.starts))
-    weights = jnp.repeat(transform(kernel, *taps)[:, :, None], parts, 2)
+    weights = _transform(lax.collapse(kernel, 2), taps, kernel.shape[3])
 
-    def place(index: Array, windows: list[_Windows]) -> tuple[list[Array], list[Array], Cut]:
+    def place(part: Array, index: Array, windows: list[_Windows]) -> tuple[list[Array], list[Array], Cut]:
         tiles = list(zip(windows, (lax.div(index, columns), lax.rem(index, columns)), strict=True))
-        corner = [jnp.asarray(each.starts)[tile] for each, tile in tiles] + [np.int32(0)]
+        corner = [part, *(jnp.asarray(each.starts)[tile] for each, tile in tiles), np.int32(0)]
 
         def cut(images: Images) -> Tile:
-            images = lax.collapse(images, 2)
-            shape = (*(each.matrices.shape[2] for each in windows), images.shape[2])
-            return lax.dynamic_slice(images, corner, shape, allow_negative_indices=False).astype(kernel.dtype)
+            shape = (1, *(each.matrices.shape[2] for each in windows), images.shape[3] * count)
+            window = lax.dynamic_slice(lax.collapse(images, 3), corner, shape, allow_negative_indices=False)
+            return window[0].astype(kernel.dtype)
 
         return corner, [_pick(each.matrices.astype(kernel.dtype), tile) for each, tile in tiles], cut
 
-    def transformed(tile: Tile, matrices: list[Array]) -> Images:
-        return transform(tile, *matrices).reshape(*weights.shape[:3], -1, count)
-
-    def add_tile(totals: tuple[Array, ...], index: Array) -> tuple[tuple[Array, ...], None]:
+    def add_tile(part: Array, totals: tuple[Array, ...], index: Array) -> tuple[tuple[Array, ...], None]:
         result, plain, weighted, weights_grad = totals
-        _, matrices, cut = place(index, [down.read, across.read])
-        inputs = transformed(source(cut), matrices)
-        corner, matrices, cut = place(index, [down.write, across.write])
+        _, matrices, cut = place(part, index, [down.read, across.read])
+        inputs = _transform(source(cut), matrices, count)
+        corner, matrices, cut = place(part, index, [down.write, across.write])
         if partner:
-            weights_grad += jnp.einsum("abpon,abpcn->abpoc", transformed(partner(cut), matrices), inputs)
-        tile = stored(transform(lax.collapse(stored(weights @ inputs), 2), *(matrix.T for matrix in matrices)))
-        tile, factor = map(stored, finish(cut, tile))
-        result = lax.dynamic_update_slice(result, tile.astype(like.dtype), corner, allow_negative_indices=False)
+            weights_grad += jnp.einsum("abon,abcn->aboc", _transform(partner(cut), matrices, count), inputs)
+        products = lax.collapse(stored(weights @ inputs), 2)
+        tile, factor = map(stored, finish(cut, _both_axes(products, [matrix.T for matrix in matrices])))
+        result = lax.dynamic_update_slice(result, tile[None].astype(like.dtype), corner, allow_negative_indices=False)
         return (result, _add_pixels(plain, tile), _add_pixels(weighted, tile, factor), weights_grad), None
 
+    def add_part(result: Array, part: Array) -> tuple[Array, tuple[Array, Array]]:
+        totals = result, *[jnp.zeros(channels * count, kernel.dtype)] * 2, jnp.zeros_like(weights)
+        indices = np.arange(len(down.read.starts) * columns, dtype=np.int32)
+        (result, *sums, weights_grad), _ = lax.scan(partial(add_tile, part), totals, indices)
+        kernel_grad = _transform(lax.collapse(weights_grad, 2), [matrix.T for matrix in taps], kernel.shape[3])
+        return result, (jnp.stack(sums).reshape(2, channels, count), kernel_grad)
+
     # Any value will do. XLA would share an array of zeros among all layers, and copy it for each.
-    result = jnp.full((down.write.length, across.write.length, parts * channels * count), like[0, 0, 0, 0, 0])
-    totals = result, *[jnp.zeros(result.shape[2:], kernel.dtype)] * 2, jnp.zeros_like(weights)
-    # Last tile first: where it overhangs the image, its window is moved onto its neighbour's, which must overwrite it.
-    order = np.arange(len(down.read.starts) * columns, dtype=np.int32)[::-1]
-    (result, *sums, weights_grad), _ = lax.scan(add_tile, totals, order)
-    result, *sums = (each.reshape(*each.shape[:-1], parts, channels, count) for each in (result, *sums))
-    return result, jnp.stack(sums, 1), jnp.moveaxis(transform(weights_grad, *(matrix.T for matrix in taps)), 2, 0)
+    result = jnp.full((parts, down.write.length, across.write.length, channels * count), like[0, 0, 0, 0, 0])
+    result, (sums, kernel_grad) = lax.scan(add_part, result, np.arange(parts, dtype=np.int32))
+    return result.reshape(*result.shape[:3], channels, count), sums, kernel_grad
 
 
-def pixel_sums(x: Float[Array, "h w parts c n"], factor: Array) -> Float[Array, "parts 2 c n"]:
+def _both_axes(tile: Tile, matrices: list[Array]) -> Tile:
+    """Each pass is one loop, which finishes with a column of pixels while that is in the nearest cache."""
+    for matrix in matrices:
+        tile = stored(tile)
+        terms = [matrix[:, row, None] * tile[row][:, None] for row in range(len(tile))]
+        tile = sum(terms[1:], terms[0])
+    return stored(tile)
+
+
+def _transform(tile: Tile, matrices: list[Array], last: int) -> Array:
+    """With each pixel's values as a matrix, of `last` columns."""
+    tile = _both_axes(tile, matrices)
+    return tile.reshape(*tile.shape[:2], -1, last)
+
+
+def pixel_sums(x: Images, factor: Images) -> Float[Array, "parts 2 c n"]:
     """Without and with the factor, in an order that does not depend on the number of parts, as XLA's own would."""
-    pixels, wide = len(x) * x.shape[1], jnp.promote_types(x.dtype, jnp.float32)
-    shape = (-1, 1, math.gcd(pixels, 4), x.size // pixels)
+    pixels, wide = x.shape[1] * x.shape[2], jnp.promote_types(x.dtype, jnp.float32)
+    runs = [each.reshape(len(x), -1, 1, math.gcd(pixels, 4), x.shape[3] * x.shape[4]) for each in (x, factor)]
 
-    def add(totals: list[Array], tiles: tuple[Tile, Tile]) -> tuple[list[Array], None]:
-        tile = tiles[0].astype(wide)
-        return [_add_pixels(totals[0], tile), _add_pixels(totals[1], tile, tiles[1])], None
+    def of_part(part: Array) -> Array:
+        def add(index: Array, totals: list[Array]) -> list[Array]:
+            tile, factor = (each[part, index].astype(wide) for each in runs)
+            return [_add_pixels(totals[0], tile), _add_pixels(totals[1], tile, factor)]
 
-    sums, _ = lax.scan(add, [jnp.zeros(shape[3], wide)] * 2, (x.reshape(shape), factor.reshape(shape)))
-    return jnp.stack([each.reshape(x.shape[2:]) for each in sums], 1)
+        sums = lax.fori_loop(0, runs[0].shape[1], add, [jnp.zeros(runs[0].shape[4], wide)] * 2)
+        return jnp.stack(sums).reshape(2, *x.shape[3:])
+
+    return lax.map(of_part, np.arange(len(x)))
 
 
 def _add_pixels(total: Array, tile: Tile, factor: Tile | None = None) -> Array:

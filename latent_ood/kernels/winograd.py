@@ -1,18 +1,12 @@
 """Winograd's algorithm (Lavin and Gray, 2016), as matrices.
 
 Along one axis, four outputs of a three-tap filter are `write @ ((taps @ kernel) * (read @ inputs))`: six products, not
-twelve. Along both, a 4x4 tile takes 36 in place of 144. XLA's CPU back end runs matrix products near the processor's
-limit and little else, so the transforms are products too.
+twelve. Along both, a 4x4 tile takes 36 in place of 144.
 """
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jaxtyping import Float
-
-from latent_ood.kernels.fusion import stored
 
 TILE = 4
 # Near 1 and in reciprocal pairs, these round several times less than the usual 0, ±1 and ±2.
@@ -35,11 +29,3 @@ def minimal_filter(size: int) -> Filter:
         return np.vstack([np.vander(_POINTS[: products - 1], terms, increasing=True), np.eye(terms)[-1]])
 
     return Filter(np.linalg.inv(values(products)).T, values(size), values(TILE).T)
-
-
-def transform(tiles: Float[Array, "a b *rest"], down: Array | np.ndarray, across: Array | np.ndarray) -> Array:
-    """Applies a matrix to each of the first two axes."""
-    # Fused with the reshape, whatever made the tiles would divide to find each value.
-    columns = stored(tiles).reshape(len(tiles), -1)
-    rows = (down @ columns).reshape(len(down), tiles.shape[1], -1)
-    return (jnp.broadcast_to(across, (len(down), *across.shape)) @ rows).reshape(len(down), -1, *tiles.shape[2:])
