@@ -16,7 +16,8 @@ from latent_ood.kernels import convolution
 from latent_ood.models import inference, layers
 from latent_ood.models.contract import infer
 from latent_ood.models.resnet import _max_pool
-from latent_ood.trained.model import TrainedModel
+from latent_ood.models.resnet20 import ResNet20
+from latent_ood.trained.model import TrainedModel, _growing_spans
 
 COUNT = 2 * inference.batch_size(36 * 36) + 3
 IMAGES = np.random.default_rng(0).uniform(-1, 1, (COUNT, 36, 36, 3)).astype(np.float32)
@@ -85,3 +86,16 @@ def test_a_used_model_can_be_pickled_and_may_first_be_used_inside_jit(model):
     inside = jax.jit(lambda scale: scale * model.embed(IMAGES).features)(1.0)
     assert_close(model.embed(IMAGES).features, inside)
     assert_close(pickle.loads(pickle.dumps(model)).embed(IMAGES).features, inside)
+
+
+def test_resnet20_in_groups_keeps_each_images_row():
+    network, images = ResNet20(3, width=4, blocks=1), IMAGES[:70, :32, :32]
+    variables = jax.jit(network.init)(jax.random.key(0), images[:1])
+    assert_close(inference.run_batches(network, variables, images), jax.jit(network.apply)(variables, images))
+
+
+@pytest.mark.parametrize("count", [0, 1, 4, 5, 200])
+def test_pieces_hold_every_row_once_and_stay_small(count):
+    spans = _growing_spans(count, 4)
+    assert spans and [row for span in spans for row in span] == list(range(count))
+    assert len(spans[0]) <= 4 and max(map(len, spans)) <= 32

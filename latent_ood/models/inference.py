@@ -1,16 +1,20 @@
 """Running a network over any number of images."""
 
+import math
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from flax import linen as nn
+from jax import Array
 
 from latent_ood.devices import is_traced, use_jax
 from latent_ood.kernels.compiling import Program
 from latent_ood.kernels.rows import zero_padded
 from latent_ood.models.contract import Variables, infer
 from latent_ood.models.layers import with_transformed_kernels
+from latent_ood.models.resnet20 import ResNet20
 from latent_ood.parallel import in_parallel, usable_cores
 
 _apply = Program(infer, ("network",))
@@ -19,7 +23,18 @@ _ON_A_CORE = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_prefer_vector_width": 512,  # where the processor has it
 }
-_apply_on_a_core = jax.jit(infer, static_argnames="network", compiler_options=_ON_A_CORE)
+_GROUP_PIXELS = 2**13  # of ResNet-20's images whose activations stay near one core
+
+
+@partial(jax.jit, static_argnames="network", compiler_options=_ON_A_CORE)
+def _apply_on_a_core(network: nn.Module, variables: Variables, inputs: Array) -> Any:
+    # Larger networks would lose more by reading their weights again. In a loop, XLA is also slow at gradients.
+    if not isinstance(network, ResNet20):
+        return infer(network, variables, inputs)
+    count, height, width, channels = inputs.shape
+    group = math.gcd(count, max(1, _GROUP_PIXELS // (height * width)))
+    outputs = jax.lax.map(partial(infer, network, variables), inputs.reshape(-1, group, height, width, channels))
+    return jax.tree.map(lambda x: x.reshape(count, -1), outputs)
 
 
 def _is_cpu() -> bool:
@@ -27,8 +42,8 @@ def _is_cpu() -> bool:
 
 
 def batch_size(pixels: int) -> int:
-    # On a CPU, few enough that the activations stay in cache, and enough to repay reading the weights.
-    return int(np.clip(2**16 // pixels, 8, 64) if _is_cpu() else 16 * np.clip(2**17 // pixels, 8, 64))
+    size = int(np.clip(2**17 // pixels, 8, 64))  # repays a call and the reading of the weights, and stays in cache
+    return size if _is_cpu() else 16 * size
 
 
 def round_size(pixels: int) -> int:

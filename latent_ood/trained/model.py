@@ -50,6 +50,14 @@ def frozen_view(pretrained: Pretrained | None, frozen_blocks: int, images: Array
     return View(images if at_cut is None else at_cut, layers)
 
 
+def _growing_spans(count: int, least: int) -> list[range]:
+    """The rows of each piece. Nothing is computed while the first is decoded, so it is short."""
+    spans = [range(min(least, count))]
+    while (start := spans[-1].stop) < count:
+        spans.append(range(start, min(start + min(2 * len(spans[-1]), 8 * least), count)))
+    return spans
+
+
 def _for_numpy(tree: Any) -> Any:
     """It can neither store nor multiply bfloat16."""
     return jax.tree.map(lambda x: np.asarray(x, np.float32) if x.dtype == jnp.bfloat16 else x, tree)
@@ -188,15 +196,15 @@ class TrainedModel:
 
     def pieces(self, batch: Batch, skip_unreadable: bool = False) -> Iterator[tuple[Embedding, Piece]]:
         """Each record with the piece that it is of. The next piece is decoded while one is computed."""
-        rows, size = range(len(batch.items)), 8 * round_size(self.preprocessing.size**2)
+        spans = _growing_spans(len(batch.items), round_size(self.preprocessing.size**2))
         read = partial(read_piece, batch, prepare=self.preprocessing, legacy=self.legacy_reading)
         with ThreadPoolExecutor(1) as reader:
-            coming = reader.submit(read, rows[:size])
-            for stop in range(size, max(len(rows), 1) + size, size):
+            coming = reader.submit(read, spans[0])
+            for following in [*spans[1:], range(0)]:
                 piece = coming.result()
                 if piece.errors and not skip_unreadable:
                     raise InputError(piece.errors[min(piece.errors)])
-                coming = reader.submit(read, rows[stop : stop + size])
+                coming = reader.submit(read, following)
                 part = self._outputs(piece.inputs)
                 part.model = self.packed
                 if self.trained_on is not None:

@@ -20,7 +20,7 @@ from latent_ood.io.listing import image_files
 from latent_ood.parallel import usable_cores
 
 Weights = dict[str, Any] | str  # ResNet-20's variables, or the source of a published model
-_PEER_BATCHES = (4, 32)
+_PEER_BATCHES = (8, 32)  # the best of 4 to 64 is among these, for each network
 
 
 def _files(inputs: Inputs, folder: str, shape: tuple[int, ...], count: int) -> list[Path]:
