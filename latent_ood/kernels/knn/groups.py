@@ -14,6 +14,7 @@ from latent_ood.kernels.rows import blocks, map_rows, squared_norms
 from latent_ood.parallel import usable_cores
 
 SIZE = 128  # queries in a group, on average
+_FEWEST = 32  # groups, if each has some queries; fewer would each span several clusters
 
 
 class Batch(NamedTuple):
@@ -39,7 +40,7 @@ def spread(rows: np.ndarray, count: int) -> np.ndarray:
 
 def similar_groups(points: np.ndarray, batch_size: int) -> tuple[np.ndarray, list[Batch]]:
     """Centres, and batches of the groups around them. It is k-means; SciPy's is slow to import."""
-    count = -(-len(points) // SIZE)
+    count = max(-(-len(points) // SIZE), min(_FEWEST, len(points) // 24))
     sample = spread(points, 32 * count)
     centers = _as_centers(sample[:count])
     for _ in range(3):

@@ -102,8 +102,7 @@ class HostSearch:
     def _search_all(self, scan: Scan, queries: np.ndarray, chosen: np.ndarray, out: tuple[np.ndarray, ...]) -> None:
         def search(part: slice) -> None:
             at = part if len(chosen) == len(queries) else chosen[part]  # a slice copies no query
-            own = queries[at]
-            out[0][at], out[1][at] = scan.exact_neighbors(own, scan.shortlist(own))
+            out[0][at], out[1][at] = scan.exact_neighbors(queries[at])
 
         if len(chosen):
             turns = -(-len(chosen) // (scan.most_queries * usable_cores()))  # so that each core gets as many

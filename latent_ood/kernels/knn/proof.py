@@ -17,6 +17,9 @@ class Shortlist(NamedTuple):
     rows: Array  # [m, count]
     query_squares: Array  # [m]: |q|²
 
+    def of(self, queries: np.ndarray) -> "Shortlist":
+        return Shortlist(*(part[queries] for part in self))
+
     def estimates(self, place: Any = slice(None)) -> Array:
         """Of squared distances."""
         return (self.query_squares - 2 * self.scores[:, place].T).T
@@ -48,7 +51,7 @@ def measure(
     none_farther = (own == 0) | (shortlist.estimates(own - 1) + errors <= squares)
     none_nearer = shortlist.estimates(np.minimum(own + 1, last)) - errors >= squares
     if len(at := np.flatnonzero(~(none_farther & none_nearer).all(1))):
-        crowded = Shortlist(*(part[at] for part in shortlist))
+        crowded = shortlist.of(at)
         squares[at], nearest[at] = found = _reordered(queries, at, reference, crowded, own, errors[at])
         # A row beyond the shortlist has an estimate no lower than the last one's.
         is_clear = crowded.estimates([last]) - errors[at] >= found[0] * (1 - 2 * TOLERANCE)

@@ -72,5 +72,5 @@ def search(scan: Scan, bound: Bound, start: Start) -> tuple[np.ndarray, np.ndarr
     distances, nearest, proven = measure(start.queries, scan.reference, shortlist, scan.ks)
     for group in set(owners[~proven & is_pruned[owners]].tolist()):
         at, rows = ~proven & (owners == group), np.concatenate([start.seeds[group], others[group]])
-        distances[at], nearest[at] = scan.searched_again(start.queries[at], rows)
+        distances[at], nearest[at] = scan.searched_again(start.queries[at], shortlist.of(at), rows)
     return distances, nearest, is_pruned[owners]

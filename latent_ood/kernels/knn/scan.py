@@ -73,41 +73,43 @@ class Scan(NamedTuple):
         """No row that is as near as the last rank's has a lower score."""
         return shortlist.scores[:, max(self.ks) - 1] - rounding(shortlist, max(self.ks), self.reference.shape[1])
 
-    def searched_again(self, queries: np.ndarray, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """For unproven queries: with a longer shortlist, which settles a few ties."""
-        longer = self._replace(spare=_LONGER)
-        return longer.exact_neighbors(queries, longer.shortlist(queries, rows), rows)
-
     @property
     def _length(self) -> int:
         return min(len(self.reference), shortlist_length(self.ks, self.reference.shape[1]) + self.spare)
 
     def exact_neighbors(
-        self, queries: np.ndarray, shortlist: Shortlist, rows: Rows = None, origin: np.ndarray | None = None
+        self, queries: np.ndarray, rows: Rows = None, origin: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Exact distances and rows, from a shortlist among `rows`.
-
-        The rounding shrinks with a query's distance from the origin. So queries that a longer shortlist leaves unproven
-        are halved. Each half is searched again around one of its own, which for that one is a search by differences.
-        """
+        """Distances and rows, among `rows`."""
+        shortlist = self.shortlist(queries, rows, origin)
         distances, nearest, proven = measure(queries, self.reference, shortlist, self.ks)
         if origin is not None:
-            proven |= (queries == origin).all(1)
-        if proven.all() or shortlist.rows.shape[1] == len(self.reference if rows is None else rows):
-            return distances, nearest
-        pending, last = np.flatnonzero(~proven), max(self.ks)
-        if not self.spare:
-            distances[pending], nearest[pending] = self.searched_again(queries[pending], rows)
-            return distances, nearest
-        floors = self._floors(shortlist)
-        gaps = squared_norms(queries[pending] - queries[pending[0]])
-        for half in np.array_split(pending[np.argsort(gaps)], min(2, len(pending))):
+            proven |= (queries == origin).all(1)  # for that one, it was a search by differences
+        if not proven.all() and shortlist.rows.shape[1] < len(self.reference if rows is None else rows):
+            at = np.flatnonzero(~proven)
+            distances[at], nearest[at] = self.searched_again(queries[at], shortlist.of(at), rows, origin)
+        return distances, nearest
+
+    def searched_again(
+        self, queries: np.ndarray, shortlist: Shortlist, rows: Rows, origin: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For queries that a shortlist left unproven.
+
+        Where the rounding is small beside the distances, rows are tied, and a longer shortlist may hold them all.
+        Otherwise the queries are halved, and each half is searched around one of its own, where it is smaller.
+        """
+        last, floors = max(self.ks), self._floors(shortlist)
+        if not self.spare and (16 * (shortlist.scores[:, last - 1] - floors) < shortlist.estimates(last - 1)).any():
+            return self._replace(spare=_LONGER).exact_neighbors(queries, rows, origin)
+        shape = len(queries), len(self.ks)
+        distances, nearest = np.empty(shape, np.result_type(queries, self.reference)), np.empty(shape, np.intp)
+        for half in np.array_split(np.argsort(squared_norms(queries - queries[0])), min(2, len(queries))):
             # The shortlisted rows are kept outright, as a product of another shape may round them otherwise.
             near = [shortlist.rows[half, :last].ravel()]
             for scores, labels in self._scores(_relative(queries[half], origin), rows, origin):
                 near.append(labels[(scores >= floors[half, None]).any(0)])
-            own, left, pivot = queries[half], np.unique(np.concatenate(near)), queries[half[0]]
-            distances[half], nearest[half] = self.exact_neighbors(own, self.shortlist(own, left, pivot), left, pivot)
+            left = np.unique(np.concatenate(near))
+            distances[half], nearest[half] = self.exact_neighbors(queries[half], left, queries[half[0]])
         return distances, nearest
 
     def _scores(
