@@ -13,7 +13,9 @@ import numpy as np
 from latent_ood.kernels.rows import blocks, map_rows, squared_norms
 from latent_ood.parallel import usable_cores
 
-SIZE = 128  # queries in a group, on average
+SIZE = 96  # queries in a group, on average
+_ROUNDS = 3  # of k-means
+_SAMPLE = 32  # queries to a centre, in those rounds
 _FEWEST = 32  # groups, if each has some queries; fewer would each span several clusters
 
 
@@ -41,9 +43,9 @@ def spread(rows: np.ndarray, count: int) -> np.ndarray:
 def similar_groups(points: np.ndarray, batch_size: int) -> tuple[np.ndarray, list[Batch]]:
     """Centres, and batches of the groups around them. It is k-means; SciPy's is slow to import."""
     count = max(-(-len(points) // SIZE), min(_FEWEST, len(points) // 24))
-    sample = spread(points, 32 * count)
+    sample = spread(points, _SAMPLE * count)
     centers = _as_centers(sample[:count])
-    for _ in range(3):
+    for _ in range(_ROUNDS):
         order, starts = _by_center(centers, sample)
         centers = _as_centers(np.add.reduceat(sample.take(order, 0), starts))
     order, starts = _by_center(centers, points)

@@ -12,7 +12,8 @@ from latent_ood.kernels.knn.scan import Scan
 from latent_ood.kernels.rows import blocks, map_rows, squared_norms
 from latent_ood.parallel import in_parallel, plain_blas, usable_cores
 
-_BATCH_VALUES = 2**18  # first scores of the queries that are searched together
+_LEAST_QUERIES = 512  # for pruning to repay its preparation
+_BATCH_VALUES = 2**19  # first scores of the queries that are searched together
 
 _Plan = tuple[list[groups.Batch], Callable[[groups.Batch], pruned.Start], pruned.Bound]
 
@@ -75,7 +76,7 @@ class HostSearch:
         return np.concatenate(in_parallel(search, batches))
 
     def _plan_by_sketches(self, scan: Scan, queries: np.ndarray) -> _Plan | None:
-        seeds = self._seeds(scan, queries, 1)
+        seeds = self._seeds(scan, queries)
         if not seeds or not sketch.is_worthwhile(self._basis, queries, self.rows, max(scan.ks)):
             return None
         own = self._basis.sketch(queries)
@@ -85,7 +86,7 @@ class HostSearch:
         return batches, start, partial(pruned.by_sketches, self._basis, own, self._sketches, cells)
 
     def _plan_by_codes(self, scan: Scan, queries: np.ndarray) -> _Plan | None:
-        seeds = self._seeds(scan, queries, 2)  # on a flat spectrum, nearness to a centre says less
+        seeds = self._seeds(scan, queries)
         if not seeds or not codes.may_pay(queries, self.rows):
             return None
         centers, batches = groups.similar_groups(self._basis.leading(queries), 2 * codes.TILE)
@@ -93,11 +94,12 @@ class HostSearch:
         is_worthwhile = pruned.are_codes_worthwhile(start(batches[len(batches) // 2]), self.rows, self._basis.mean)
         return (batches, start, partial(pruned.by_codes, self._codes)) if is_worthwhile and codes.can_start() else None
 
-    def _seeds(self, scan: Scan, queries: np.ndarray, factor: int) -> int:
+    def _seeds(self, scan: Scan, queries: np.ndarray) -> int:
         """How many rows a group starts with, or 0 if the search is too small to prune."""
         count, width = self.rows.shape
-        seeds = factor * (4 * max(scan.ks) + int(2 * count**0.5))
-        return seeds * (len(queries) >= 4 * groups.SIZE and width >= 64 and count >= max(2048, width, 4 * seeds))
+        if len(queries) < _LEAST_QUERIES or width < 64 or count < max(2048, width, 16 * max(scan.ks)):
+            return 0
+        return min(8 * max(scan.ks) + int(3 * count**0.5), count // 4)
 
     def _search_all(self, scan: Scan, queries: np.ndarray, chosen: np.ndarray, out: tuple[np.ndarray, ...]) -> None:
         def search(part: slice) -> None:
