@@ -15,7 +15,8 @@ project = html_title = "latent_ood"
 release = latent_ood.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 root_doc = "README"
-include_patterns = ["*.md", "docs/**.md"]
+include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**.md"]
+exclude_patterns = [".*", "build", "DATA", "runs"]  # which need not be searched
 myst_heading_anchors = 3
 nitpicky = True
 smartquotes_action = "D"  # dashes only, since quoted text is often a value to type

@@ -87,5 +87,10 @@ def test_your_own_method_on_cifar(tutorial):
     write_tar("data/cifar-10-binary.tar.gz", {"batches.meta.txt": names, "test_batch.bin": batch(200), **training})
     write_tar("data/cifar-100-binary.tar.gz", {"fine_label_names.txt": names, "test.bin": batch(100, 2)})
     small = "config.train.epochs, config.train.batch_size, config.model.width = 1, 50, 4"
-    tutorial("own-method", {"config.train.epochs = 3": small})
+    steps = tutorial("own-method", {"config.train.epochs = 3": small})
+    assert len(steps) == 2
+    for step in steps:  # the line before the last gives the sets' sizes
+        printed, shown = (text.splitlines() for text in without_numbers(step)[1:])
+        assert [line.split() for line in printed[:-2]] == [line.split() for line in shown[:-2]]
+        assert printed[-2].startswith("Absent, and in no mean: ") and printed[-1] == shown[-1]
     assert {"prototypes_0.02", "energy"} < set(pd.read_csv("second/results.csv").method)
