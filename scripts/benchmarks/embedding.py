@@ -16,6 +16,7 @@ import latent_ood as lo
 from benchmarks import peers, training
 from latent_ood import runtime
 from latent_ood.data.mstar import preprocessing
+from latent_ood.files import write_json
 from latent_ood.io.listing import image_files
 from latent_ood.parallel import usable_cores
 
@@ -93,6 +94,14 @@ def _logits_agree(count: int, answers: dict[str, np.ndarray]) -> tuple[bool, str
     return good, f"{distinct} distinct finite rows from {count} files; all sides' outputs within {gap:.0e}"
 
 
+def _resnet50(inputs: Inputs) -> str:
+    if not inputs.small:
+        return "timm/resnet50.a1_in1k"
+    (folder := inputs.cache / "tiny_timm_resnet").mkdir(parents=True, exist_ok=True)
+    write_json(folder / "config.json", {"pretrained_cfg": {"input_size": [3, 64, 64]}})
+    return str(weights.write_weights(folder))
+
+
 def _dinov2(inputs: Inputs) -> str:
     if not inputs.small:
         return "facebook/dinov2-small"
@@ -106,7 +115,7 @@ def cases(inputs: Inputs) -> Iterator[Case]:
     scenes = _files(inputs, "ucmerced", (256, 256, 3), 4 if inputs.small else 128)
     jobs = [
         ("ResNet-20", chips, training.initial_variables(blocks), peers.torch_resnet20, training.FLOPS / 3),
-        ("ResNet-50", scenes[::2], inputs.resnet50("timm/resnet50.a1_in1k"), peers.timm_resnet, 8.2e9),
+        ("ResNet-50", scenes[::2], _resnet50(inputs), peers.timm_resnet, 8.2e9),
         ("DINOv2-small", scenes[::2], _dinov2(inputs), peers.timm_dinov2, 12.2e9),
     ]
     if not inputs.small:  # it would rehearse nothing more
