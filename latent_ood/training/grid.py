@@ -17,13 +17,13 @@ CUDA_GRAPH = WITH_CUBLAS | {
     "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
 }
 CPU_STEP = {
-    # Each device has a core already. To share a tile's loop among threads costs more than the loop.
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_prefer_vector_width": 512,
     # XLA would end the process when one device of a pair waits a minute, as it does after Ctrl-Z.
     "xla_cpu_collective_call_terminate_timeout_seconds": 2**30,
     "xla_cpu_collective_call_warn_stuck_seconds": 2**29,
 }
+# To share a loop among threads only costs time where no core is free, or the loop is as short as a tile's.
+UNSHARED_LOOPS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 def waves(seeds: Sequence[int], seeds_per_device: int) -> list[list[int]]:

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from latent_ood.kernels.halves import PAIRS
-from latent_ood.training.grid import CPU_STEP, CUDA_GRAPH, SeedGrid, with_options
+from latent_ood.parallel import usable_cores
+from latent_ood.training.grid import CPU_STEP, CUDA_GRAPH, UNSHARED_LOOPS, SeedGrid, with_options
 from latent_ood.training.step import (
     Examples,
     Recipe,
@@ -55,7 +56,9 @@ class SeedTrainer(SeedGrid):
 
         def step(function: Callable[..., Any], size: int) -> Callable[..., Any]:
             mapped = self.map(function, axis=PAIRS if size in halved else None)
-            return with_options(CPU_STEP, mapped) if self.devices[0].platform == "cpu" else mapped
+            shares_loops = len(self.devices) < usable_cores() and not recipe.trains_in_halves(size)
+            options = CPU_STEP if shares_loops else CPU_STEP | UNSHARED_LOOPS
+            return with_options(options, mapped) if self.devices[0].platform == "cpu" else mapped
 
         def streamed(state: State, batch: Examples, _: None) -> tuple[State, dict[str, Array]]:
             return train_step(recipe, total, state, batch)
