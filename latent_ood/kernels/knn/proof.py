@@ -84,7 +84,7 @@ def _reordered(
 def _squares(queries: np.ndarray, reference: np.ndarray, rows: np.ndarray, at: np.ndarray | None = None) -> np.ndarray:
     """By differences, from each query, or those `at` some numbers, to its `rows`."""
     squares = np.empty(rows.shape, np.result_type(queries, reference))
-    for part in blocks(len(rows), max(1, 2**17 // (queries.shape[1] * rows.shape[1]))):
+    for part in blocks(len(rows), max(1, 2**19 // (queries.shape[1] * rows.shape[1]))):
         differences = reference.take(rows[part], 0).astype(squares.dtype, copy=False)
         differences -= (queries[part] if at is None else queries.take(at[part], 0))[:, None]
         squares[part] = squared_norms(differences)
