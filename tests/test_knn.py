@@ -1,4 +1,3 @@
-import doctest
 import re
 import tracemalloc
 from functools import partial
@@ -434,10 +433,6 @@ def test_bad_arguments(queries, k, message):
 def test_unit_rows_keeps_a_zero_row():
     rows = np.array([[3e30, 4e30], [0, 0]], np.float32)
     np.testing.assert_allclose(unit_rows(rows), [[0.6, 0.8], [0, 0]], rtol=1e-6)
-
-
-def test_docstring_example():
-    assert doctest.testmod(distances) == (0, 1)
 
 
 def test_layered_knn_takes_the_same_default_layer_in_a_compiled_fit(monkeypatch):

@@ -51,34 +51,29 @@ def measure(
     none_farther = (own == 0) | (shortlist.estimates(own - 1) + errors <= squares)
     none_nearer = shortlist.estimates(np.minimum(own + 1, last)) - errors >= squares
     if len(at := np.flatnonzero(~(none_farther & none_nearer).all(1))):
-        crowded = shortlist.of(at)
-        squares[at], nearest[at] = found = _reordered(queries, at, reference, crowded, own, errors[at])
+        rows, estimates = shortlist.rows[at], shortlist.of(at).estimates()
+        # A row that is not in doubt is on the right side of each rank already, so its estimate may stand.
+        listed, places = estimates.astype(squares.dtype), _doubtful(estimates, own, errors[at])
+        listed[:, own] = squares[at]
+        listed.put(places, _squares(queries, reference, rows.take(places)[:, None], at[places // (last + 1)]))
+        order = np.argsort(listed, 1)[:, own]
+        squares[at], nearest[at] = (
+            np.maximum(np.take_along_axis(listed, order, 1), 0),
+            np.take_along_axis(rows, order, 1),
+        )
         # A row beyond the shortlist has an estimate no lower than the last one's.
-        is_clear = crowded.estimates([last]) - errors[at] >= found[0] * (1 - 2 * TOLERANCE)
-        proven[at] = (is_clear | (found[0] == 0)).all(1)
+        is_clear = estimates[:, -1:] - errors[at] >= squares[at] * (1 - 2 * TOLERANCE)
+        proven[at] = (is_clear | (squares[at] == 0)).all(1)
     return np.sqrt(squares), nearest, proven
 
 
-def _reordered(
-    queries: np.ndarray,
-    at: np.ndarray,
-    reference: np.ndarray,
-    shortlist: Shortlist,
-    own: np.ndarray,
-    errors: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Squares and rows at the places `own`, once all that may belong there are measured."""
-    estimates, doubtful = shortlist.estimates(), np.zeros(shortlist.rows.shape, bool)
+def _doubtful(estimates: np.ndarray, own: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """Flat places, other than the ranks' `own`, whose rows may belong there."""
+    marks = np.zeros(estimates.shape, bool)
     for place, error in zip(own, errors.T, strict=True):
-        doubtful |= np.abs(estimates - estimates[:, place, None]) <= 2 * error[:, None]
-
-    # Every other row is on the right side of each rank already, so its estimate may stand.
-    squares, places = estimates.astype(np.result_type(queries, reference)), np.flatnonzero(doubtful)
-    squares.put(
-        places, _squares(queries, reference, shortlist.rows.take(places)[:, None], at[places // squares.shape[1]])
-    )
-    order = np.argsort(squares, 1)[:, own]
-    return np.maximum(np.take_along_axis(squares, order, 1), 0), np.take_along_axis(shortlist.rows, order, 1)
+        marks |= np.abs(estimates - estimates[:, place, None]) <= 2 * error[:, None]
+    marks[:, own] = False
+    return np.flatnonzero(marks)
 
 
 def _squares(queries: np.ndarray, reference: np.ndarray, rows: np.ndarray, at: np.ndarray | None = None) -> np.ndarray:
