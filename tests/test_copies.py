@@ -1,5 +1,8 @@
 """The false-alarm rate and the power on data that holds copies which nobody has declared. All rows are synthetic."""
 
+import gc
+import weakref
+
 import jax
 import numpy as np
 import pandas as pd
@@ -191,3 +194,27 @@ def test_a_device_finds_the_copies_that_the_host_does(monkeypatch, remembered):
         numbers = np.arange(1200)
         np.testing.assert_array_equal(distinct, numbers - (numbers % 4 == 1))
         np.testing.assert_array_equal(sets[0 if remembered else 800 :], (numbers // 4 * 4)[0 if remembered else 800 :])
+
+
+@pytest.mark.parametrize("method", ["mahalanobis", "knn"])
+def test_the_calibration_may_lie_on_another_device_than_the_reference(monkeypatch, method):
+    def threshold(reference, calibration):
+        return lo.fit_detector(method, reference, calibration=calibration, alpha=ALPHA).threshold
+
+    rows = items(200, 0, 8), items(100, 1, 8)
+    expected = threshold(*rows)
+    monkeypatch.setenv("LATENT_OOD_SCORING", "device")
+    assert threshold(*map(jax.device_put, rows, jax.devices())) == pytest.approx(expected, 1e-4)
+
+
+def test_the_search_for_copies_holds_the_rows_in_no_cycle(monkeypatch):
+    monkeypatch.setattr("latent_ood.parallel.usable_cores", lambda: 1)  # a thread may let go a moment later
+    record = lo.Embedding(items(200, 0))
+    rows = weakref.ref(record.features)
+    gc.disable()
+    try:
+        find_copies([record], "columns")
+        del record
+        assert rows() is None
+    finally:
+        gc.enable()

@@ -8,7 +8,7 @@ from functools import cache, cached_property, partial
 
 import numpy as np
 
-from latent_ood.devices import is_jax
+from latent_ood.devices import is_jax, placed_like
 from latent_ood.kernels.arrays import Array, namespace
 from latent_ood.kernels.compiling import compiled, taken
 from latent_ood.kernels.knn import Index
@@ -31,18 +31,20 @@ class Points:
 
     def __init__(self, matrices: list[Array], by_direction: bool) -> None:
         directions = _directions(matrices[0].shape[1])
-        self._frame = (None, directions) if by_direction else _by_columns(matrices[0], directions)
-        self._of: Callable[[Array], Array] = lambda rows: _projected(rows, *self._frame)
-        if any(map(is_jax, matrices)):
-            matrices, self._of = [_joined(*map(self._of, matrices))], lambda points: points
+        frame = (None, directions) if by_direction else _by_columns(matrices[0], directions)
+        self._of: Callable[[Array], Array] = lambda rows: _projected(rows, *frame)
+        if on_devices := list(filter(is_jax, matrices)):
+            together = (placed_like(rows, on_devices[0]) if is_jax(rows) else rows for rows in matrices)
+            matrices, self._of = [_joined(*map(self._of, together))], lambda points: points
         self._matrices, self._ends = matrices, np.cumsum([len(rows) for rows in matrices])
+        self._width = directions.shape[1]
 
     def __len__(self) -> int:
         return int(self._ends[-1])
 
     def __getitem__(self, numbers: np.ndarray) -> np.ndarray:
         owners, flat = np.searchsorted(self._ends, numbers.ravel(), "right"), numbers.ravel()
-        found = np.empty((len(flat), self._frame[1].shape[1]), np.float32)
+        found = np.empty((len(flat), self._width), np.float32)
         for owner, (rows, end) in enumerate(zip(self._matrices, self._ends, strict=True)):
             found[owners == owner] = self._of(taken(rows, flat[owners == owner] - end))
         return found.reshape(*numbers.shape, -1)
