@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from latent_ood.errors import InputError
+from latent_ood.runtime import collect_at_exit
 
 _MARK = "$own"
 
@@ -39,6 +40,7 @@ def run_file(path: Path) -> dict[str, Any]:
     """The names that a Python file defines now. As in a script, it can import the files beside it."""
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
+    collect_at_exit()
     module = ModuleType(f"_latent_ood_{path.stem}")
     module.__file__, sys.modules[module.__name__] = str(path), module  # where dataclasses and pickle look for it
     exec(compile(path.read_bytes(), path, "exec"), vars(module))

@@ -23,7 +23,7 @@ def configure() -> None:
     """
     reuse_freed_memory()
     share_accelerators()
-    atexit.register(gc.freeze)  # or Python ends by searching every object for cycles, which takes 0.2 s after JAX
+    atexit.register(_skip_last_collection)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ and (cache := cache_folder("xla")):  # or JAX warns at each program
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache)
     # JAX would keep XLA's autotuning results there too, and XLA fails the compilation when it cannot write one.
@@ -32,6 +32,16 @@ def configure() -> None:
     # A seed a core is faster than all cores on one seed: these convolutions are too small to share out.
     if "device_count" not in os.environ.get("XLA_FLAGS", ""):
         os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(min(usable_cores(), _MAX_CPU_DEVICES)))
+
+
+def _skip_last_collection() -> None:
+    """Python ends by searching every object for cycles, which takes 0.2 s after JAX. Our files are closed by then."""
+    gc.freeze()
+
+
+def collect_at_exit() -> None:
+    """After all, since a user's code may leave a file open in a cycle, and lose what it has not flushed."""
+    atexit.unregister(_skip_last_collection)
 
 
 def collect_rarely() -> None:

@@ -44,3 +44,10 @@ def test_an_unwritable_default_cache_is_silently_done_without(environment, unwri
 
 def test_an_unwritable_cache_of_the_users_choice_only_warns(environment, unwritable):
     assert "compilation cache" in compile_with(environment, JAX_COMPILATION_CACHE_DIR=unwritable).stderr
+
+
+def test_a_file_that_the_users_code_leaves_open_is_flushed(environment, tmp_path):
+    (tmp_path / "own.py").write_text("class Mine:\n    log = open('log', 'w')\n    log.write('kept')")
+    program = "from latent_ood import plugins, runtime; runtime.configure(); plugins.named_code('own.py:Mine')"
+    subprocess.run([sys.executable, "-c", program], env=environment, cwd=tmp_path, check=True)
+    assert (tmp_path / "log").read_text() == "kept"
