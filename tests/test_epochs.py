@@ -231,6 +231,37 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_ends_if_that_fails(t
     assert started.call_count == 2
 
 
+@pytest.mark.parametrize(("fault", "raised"), [(interrupt, Stopped), (fill_the_disk, OSError)])
+def test_a_fault_while_one_wave_is_written_and_the_next_trains(trainers, monkeypatch, tmp_path, fault, raised):
+    second_began, save = threading.Event(), checkpoints.save
+    monkeypatch.setattr(loop, "SeedTrainer", lambda *args, whole_epochs: trainers[True])
+    monkeypatch.setattr(loop, "waves", lambda seeds, _: [seeds[at : at + 2] for at in range(0, len(seeds), 2)])
+
+    def log_folder(seed):
+        if seed == 2:
+            second_began.set()
+        return tmp_path / f"log{seed}"
+
+    def save_late(folder, *args):
+        if folder.name == "1":
+            assert second_began.wait(20)
+            fault()
+        save(folder, *args)
+
+    def run(name):
+        seeds = range(4)
+        found = loop.train_seeds(RECIPE, EXAMPLES, seeds, lambda seed: tmp_path / name / str(seed), log_folder)
+        return flat([found[seed] for seed in seeds])
+
+    with mock.patch.object(checkpoints, "save", save_late), pytest.raises(raised):
+        run("run")
+    saved = [checkpoints.saved_epochs(tmp_path / "run" / seed) for seed in "01"]
+    assert saved == [[RECIPE.epochs], [RECIPE.epochs] if fault is interrupt else []]
+    monkeypatch.setattr(loop, "waves", lambda seeds, _: [[seed] for seed in seeds])
+    monkeypatch.setattr(trainers[True], "count", 1)  # its spare place repeats the seed
+    np.testing.assert_array_equal(run("run"), run("unbroken"))
+
+
 def test_the_coordinator_is_asked_once_a_second():
     clock, others_failed = mock.Mock(), mock.Mock(return_value=False)
     clock.monotonic.return_value = 0
