@@ -19,8 +19,6 @@ Result = TypeVar("Result")
 _blas_is_ours, _cores_are_ours = threading.Lock(), threading.Lock()
 _controller = functools.cache(ThreadpoolController)
 _pool = functools.cache(ThreadPoolExecutor)  # starting threads takes longer than a small job
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 def usable_cores() -> int:
@@ -76,3 +74,15 @@ def _shared_out(function: Callable[[Item], Result], items: Sequence[Item], worke
     if errors:
         raise errors[min(errors)]
     return results
+
+
+def _end_idle_threads() -> None:
+    """Python warns of a fork beside any thread."""
+    if _cores_are_ours.acquire(blocking=False):
+        _pool(usable_cores()).shutdown()
+        _pool.cache_clear()
+        _cores_are_ours.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_end_idle_threads, after_in_child=_pool.cache_clear)

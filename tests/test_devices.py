@@ -99,3 +99,16 @@ def test_a_mistyped_choice_is_refused(monkeypatch):
     monkeypatch.setenv("LATENT_OOD_SCORING", "gpu")
     with pytest.raises(ValueError, match="auto or device, not 'gpu'"):
         accelerators()
+
+
+def test_a_first_search_makes_none_of_the_callers_programs_compile_again(printed):
+    program = """
+import jax, jax.numpy as jnp, latent_ood as lo
+traces = []
+second = lambda rows: lo.kth_neighbor_distance(rows, rows, 2)
+search = jax.jit(lambda rows: traces.append(1) or second(rows) + second(fixed))
+fixed = jnp.eye(3)
+search(fixed)
+print(round(float(search(fixed)[0]) ** 2), len(traces))
+"""
+    assert printed(program, LATENT_OOD_SCORING="device") == ["8 1"]

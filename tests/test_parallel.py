@@ -44,6 +44,6 @@ meet = lambda: parallel.in_parallel(threading.Barrier(2).wait, [60, 60])
 meet()
 if not os.fork():
     os._exit(sum(meet()) + 6)
-print(os.waitstatus_to_exitcode(os.wait()[1]))
+print(os.waitstatus_to_exitcode(os.wait()[1]), threading.active_count(), sum(meet()))
 """
-    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "7\n"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "7 1 1\n"

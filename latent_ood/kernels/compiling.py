@@ -5,7 +5,7 @@ from functools import cache, partial, reduce, wraps
 from operator import and_
 from typing import Any, Generic, TypeVar
 
-from latent_ood.devices import is_jax, use_jax
+from latent_ood.devices import is_jax, is_traced, jax_arrays, use_jax
 from latent_ood.kernels.arrays import Array, full_precision, namespace
 
 Result = TypeVar("Result")
@@ -15,19 +15,17 @@ WITH_CUBLAS = {"xla_gpu_enable_triton_gemm": False}
 
 
 class Program(Generic[Result]):
-    """`jax.jit`, with our compiler options wherever JAX allows them: outside the caller's own transformations."""
+    """`jax.jit`, with our compiler options. JAX allows none inside another program, so traced values get none."""
 
     def __init__(self, function: Callable[..., Result], static: Sequence[str] = ()) -> None:
-        jax = use_jax()
-        from jax.extend.core import get_opaque_trace_state
-
-        self._nested = jax.jit(function, static_argnames=static)
-        self.alone = jax.jit(function, static_argnames=static, compiler_options=WITH_CUBLAS)
-        with jax.core.eval_context():
-            self._state, self._outermost = get_opaque_trace_state, get_opaque_trace_state()
+        self._nested = use_jax().jit(function, static_argnames=static)
+        self.alone = use_jax().jit(function, static_argnames=static, compiler_options=WITH_CUBLAS)
 
     def __call__(self, *arguments: Any, **named: Any) -> Result:
-        return (self.alone if self._state() == self._outermost else self._nested)(*arguments, **named)
+        if any(map(is_traced, jax_arrays((arguments, named)))):
+            return self._nested(*arguments, **named)
+        with use_jax().core.eval_context():  # or an outer `jit` would trace it
+            return self.alone(*arguments, **named)
 
 
 def compiled(function: Callable[..., Result]) -> Callable[..., Result]:

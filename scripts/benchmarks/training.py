@@ -134,4 +134,5 @@ def cases(inputs: Inputs) -> Iterator[Case]:
         "Keras, XLA": partial(_keras, depth, count, seeds * epochs, xla=True),
         "PyTorch": partial(pytorch, initial_variables(depth), count, seeds * epochs),
     }
-    yield case("ResNet-20 training", sides, count * seeds * epochs)
+    # glibc's heap grows now and then in the first ten steps, and the system takes as long as a round to supply it.
+    yield case("ResNet-20 training", sides, count * seeds * epochs)._replace(rounds=0 if inputs.small else 7)

@@ -47,6 +47,7 @@ class Case(NamedTuple):
     fresh: bool = False  # in processes of its own, because it changes their settings
     limit: str = "gflops"  # which of the machine's figures the flops are held against
     hurried: bool = False  # all sides prepare at once, and ours compile at once, which spoils only their cold times
+    rounds: int = 0  # warm timings to take however long they last, where the first few may not be warm yet
 
 
 class _Run(NamedTuple):
@@ -135,11 +136,12 @@ async def _measure(
         _close(workers)
     began = time.monotonic()
     await take_turns(lambda name: partial(_prepare, case.sides[name]), list(runs) if case.hurried else [])
-    for turn in range(1 + rounds):
+    for turn in range(1 + max(rounds, case.rounds)):
         turn_began = time.monotonic()
         await take_turns(lambda _: _timed, [name for name in runs if case.hurried and not turn and not is_peer(name)])
         now = time.monotonic()
-        if (turn >= 2 and now - began > _LONG_SECONDS) or (turn >= 1 and deadline - now < 2 * (now - turn_began)):
+        has_enough = turn >= max(2, case.rounds) and now - began > _LONG_SECONDS
+        if has_enough or (turn >= 1 and deadline - now < 2 * (now - turn_began)):
             break
     if case.fresh:
         _close(workers)
