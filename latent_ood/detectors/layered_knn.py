@@ -82,8 +82,14 @@ def _within_class_whitening(rows: Array, labels: np.ndarray) -> tuple[Array, Arr
 
 
 def _whitened(state: State, name: str, inputs: Embedding) -> Array:
-    def of_block(block: Array) -> Array:
-        rows, basis = unit_rows(block.astype(float)) - state[f"{name}/mean"], state[f"{name}/basis"]
-        return unit_rows(rows - (rows @ basis.T * state[f"{name}/damping"]) @ basis).astype(np.float32)
+    given, basis, damping = inputs.need(name), state[f"{name}/basis"], state[f"{name}/damping"]
+    (count, width), depth = given.shape, len(basis)
+    # For many rows, making one matrix of the two takes fewer multiplications than it saves.
+    removal = (basis.T * damping) @ basis if count * (2 * depth - width) > depth * width else None
 
-    return map_rows(of_block, inputs.need(name), least=512)
+    def of_block(block: Array) -> Array:
+        rows = unit_rows(block.astype(float)) - state[f"{name}/mean"]
+        removed = (rows @ basis.T * damping) @ basis if removal is None else rows @ removal
+        return unit_rows(rows - removed).astype(np.float32)
+
+    return map_rows(of_block, given, least=512)
