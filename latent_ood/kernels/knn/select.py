@@ -8,6 +8,7 @@ import numpy as np
 from latent_ood.devices import is_jax, use_jax
 
 _FEW = 8  # NumPy finds so many quickest one by one
+_SHORT = 256  # columns; and in shorter rows, with no tiles
 _LARGE_HEAP = 32  # filling it twice takes longer than reading all scores again
 _DEEPEST_ON_DEVICE = 8  # a GPU sorts to select, so several rounds of small tiles beat one of large tiles
 
@@ -22,7 +23,7 @@ def largest(scores: Any, count: int, by_heap: bool = False) -> tuple[Any, Any]:
     """
     xp, (rows, columns) = scores.__array_namespace__(), scores.shape
     depth, deepest = round((columns / count) ** 0.5), _DEEPEST_ON_DEVICE * (1 + by_heap)
-    if depth < 2 or (xp is np and (count <= _FEW or depth < 4)):
+    if depth < 2 or (xp is np and (count <= _FEW or depth < 3 or columns < _SHORT)):
         return _top(scores, min(count, columns), by_heap)
     depth, choose_tiles = (depth, _top) if xp is np or depth <= deepest else (deepest, largest)
     tiles = columns // depth
