@@ -82,7 +82,7 @@ def describe(state: State) -> str:
     if "usual" not in state:
         how = ", with fixed weights, as there are too few rows to tune on"
     else:
-        how = f", weighted by how well each set left-out {kind} apart" * (len(shares) > 1)
+        how = f", weighted by how well each one separated left-out {kind}" * (len(shares) > 1)
     doubt = "the classifier's confidence, on " * ("doubt" in state)
     doubt += "the Mahalanobis distance of the columns, on " * bool(_space(state, "table"))
     return (
