@@ -82,6 +82,13 @@ def test_each_oddity_of_a_benchmark_is_told_and_no_other(tmp_path, options, said
     assert said in " ".join(odd) and len(odd) == 1 + ("notes" in options)
 
 
+def test_a_rate_that_only_rounds_to_above_alpha_is_not_odd(tmp_path):
+    saved = analyses.benchmark(tmp_path, {"x": [0.9, 0.91]})
+    saved.config["analysis"]["alpha"] = 0.0199
+    said = [list(findings.false_alarms(saved, {"x": rate}, "test", "validation")) for rate in (0.0198, 0.021)]
+    assert list(map(len, said)) == [0, 1]
+
+
 def test_a_plain_shift_study_has_nothing_odd(tmp_path):
     found, odd = told(shift_findings, analyses.shift(tmp_path, seeds=50))
     assert "mean class accuracy is 95.0%. On the shifted sets it is 80.0% (“target_clean”)" in found

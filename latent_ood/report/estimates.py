@@ -118,7 +118,7 @@ def unfamiliarity_chart(saved: Saved) -> Picture:
     plotting.name_rows(axes[0], [saved.title(name) for name in names], 2.2)
     plotting.legend(figure, handles)
     caption = (
-        f"Left, how well kNN tells each set from {saved.title(saved.summary['source'])}; familiar data lies near 50%. "
+        f"Left, how well kNN tells each set from {saved.title(saved.summary['source'])}, where a guess scores 50%. "
         "Middle, the share that its conformal threshold flags. Right, accuracy as estimated without labels, and the "
         "truth, as means over seeds."
     )

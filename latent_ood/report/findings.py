@@ -98,7 +98,7 @@ def chance_limit(alpha: float, held_out: int, tested: int, tries: int = 1) -> fl
 def false_alarms(saved: Saved, rates: Mapping[str, float], name: str, held_out: str) -> Iterator[str]:
     """On conformal thresholds that flag more than α of the familiar set `name`. `rates` are each method's."""
     alpha, calibration = saved.config["analysis"]["alpha"], saved.originals(held_out)
-    if not (above := {method: rate for method, rate in rates.items() if round(rate, 3) > alpha}):
+    if not (above := {method: rate for method, rate in rates.items() if min(rate, round(rate, 3)) > alpha}):
         return
     limit = chance_limit(alpha, calibration, saved.originals(name), len(rates))
     beyond = {method: rate for method, rate in above.items() if rate > limit}

@@ -129,7 +129,9 @@ def _table(points: Points) -> Table:
         for row in rows
         for place in best(cells, [(row, point) for point in titles], [column], better)
     ]
-    return Table("sweep", "Results", f"{SPREAD} Bold marks the best point of each group.", cells, bold)
+    lowest = ", or its lowest FPR95" * any(_better(column) is min for column in figures)
+    neither = " A share of outliers has no best." * any(_better(column) is None for column in figures)
+    return Table("sweep", "Results", f"{SPREAD} Bold marks each group's highest figure{lowest}.{neither}", cells, bold)
 
 
 def _plot(points: Points) -> Picture:

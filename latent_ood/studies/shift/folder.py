@@ -62,7 +62,7 @@ def load_folder(config: ConfigDict) -> ShiftData:
         taken |= {name, f"{name}_unknown"}
         photos = read(list_images(source))
         if (seen := np.isin(image_digests(photos.images), training.digests)).any():
-            notes.append(f"{seen.sum()} images of {title} are training images, and are left out of it.")
+            notes.append(f"{title} leaves out {seen.sum():,} of its images for being in the training set too.")
         known = labels_of(photos := photos[~seen]) >= 0
         if known.any():
             tests.append(as_set(name, title, photos[known], f"{source}/"))
