@@ -41,7 +41,8 @@ def from_images(x: Float[Array, "n h w c"]) -> Images:
 def pool(x: Images, cells: int) -> Float[Array, "n features"]:
     """The means over `cells` by `cells` windows, in float32, with the batch first and whole again."""
     parts, height, width, channels, count = x.shape
-    x = x.reshape(parts, cells, height // cells, cells, width // cells, channels, count).mean((2, 4), dtype=jnp.float32)
+    x = x.reshape(parts, cells, height // cells, cells, width // cells, channels, count)
+    x = jnp.stack([stored(stored(half).mean((1, 3), dtype=jnp.float32)) for half in x])  # apart, for one order of sums
     return collect(jnp.moveaxis(x, 4, 1)).reshape(2 * count, -1)
 
 
