@@ -93,7 +93,7 @@ def near_sets(points: Points, count: int, least_share: float) -> np.ndarray | No
         drawn = points[len(points) - 1 - rng.choice(count, min(size, count), replace=False)]
         # With room for the product's rounding.
         floors = (squared_norms(drawn) * (1 - 1e-5) - radii(drawn).astype(np.float32) ** 2) / 2
-        within = sum(map(np.asarray, points.by_block(partial(_counts_above, drawn, floors))))
+        within = np.sum([np.asarray(x) for x in points.by_block(partial(_counts_above, drawn, floors))], 0)
         if (within > 1).mean() < least:  # each is near itself
             return None
     sets = np.arange(len(points))

@@ -22,7 +22,7 @@ def ranked_value(rows: Array, rank: int) -> Array:
 
         def split(part: slice) -> tuple[int, np.ndarray]:
             is_below = (block := rows[part].ravel()) < low
-            return np.count_nonzero(is_below), block.compress((block <= high) ^ is_below)
+            return int(np.count_nonzero(is_below)), block.compress((block <= high) ^ is_below)
 
         below, between = zip(*in_parallel(split, blocks(len(rows), 1 + _BLOCK_VALUES // rows.shape[1])), strict=True)
         if 0 <= rank - sum(below) < sum(map(len, between)):

@@ -79,7 +79,7 @@ def worst_images(saved: Saved, arrays: Arrays) -> Picture:
     figure, axes = plotting.grid(2, 1, plotting.PAGE, 2.15)
     for [axis], (part, title) in zip(axes, parts.items(), strict=True):
         images, ids = arrays[f"worst/{part}"], arrays[f"worst/{part}_ids"]
-        strip = np.hstack(np.pad(images, ((0, 0), (0, 0), (4, 4), (0, 0)), constant_values=255))
+        strip = np.hstack(list(np.pad(images, ((0, 0), (0, 0), (4, 4), (0, 0)), constant_values=255)))
         height = images.shape[1] / (images.shape[2] + 8)
         axis.imshow(strip, extent=(-0.5, len(images) - 0.5, height, 0), interpolation="nearest")
         classes = [plotting.fitted(name.partition("/")[0], 1.07) for name in ids]

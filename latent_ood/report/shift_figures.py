@@ -17,7 +17,7 @@ def _show(axis: "Axes", rows: Sequence[np.ndarray]) -> None:
     """Image j of row i lies at (j, i). They make one mosaic, which draws far faster than an axis each."""
     across, gap = max(map(len, rows)), max(rows[0].shape[1] // 32, 1)
     padded = [np.pad(x, ((0, across - len(x)), (gap, gap), (gap, gap), (0, 0)), constant_values=1) for x in rows]
-    mosaic = np.vstack([np.hstack(images) for images in padded]).astype(np.float32)
+    mosaic = np.vstack([np.hstack(list(images)) for images in padded]).astype(np.float32)
     pixels = np.broadcast_to((127.5 * (mosaic.clip(-1, 1) + 1)).round().astype(np.uint8), (*mosaic.shape[:2], 3))
     axis.imshow(pixels, interpolation="nearest", extent=(-0.5, across - 0.5, len(rows) - 0.5, -0.5))
     axis.set(xticks=[], yticks=[], frame_on=False)

@@ -147,7 +147,7 @@ def _plot(points: Points) -> Picture:
         for row, own in by_row.items():
             seeds, number = [100 * own.get(point, pd.Series(dtype=float)) for point in titles], rows.index(row)
             places = np.arange(len(points)) + 0.2 * ((number + 0.5) / len(rows) - 0.5)  # so that none hides another
-            style = plotting.points(number) | plotting.line(number) | {"markersize": 3, "elinewidth": 0.6}
+            style = {**plotting.points(number), **plotting.line(number), "markersize": 3, "elinewidth": 0.6}
             lines[row] = axis.errorbar(places, [x.mean() for x in seeds], [x.std() for x in seeds], **style).lines[0]
         axis.set_xticks(range(len(points)), ticks, **slant)
         axis.set(xlim=(-0.4, len(points) - 0.6), ylim=plotting.within_percent(axis.get_ylim()))

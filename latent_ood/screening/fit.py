@@ -70,7 +70,7 @@ def fit(
 def _require_enough_for_each(labels: np.ndarray | None, count: int, alpha: float) -> None:
     """Rows count for the class that they are assigned, so only their total is known in advance."""
     names = np.unique([] if labels is None else labels)
-    classes = len(names) - np.count_nonzero(unlabelled_rows(names))
+    classes = len(names if (marks := unlabelled_rows(names)) is None else names[~marks])
     if count < classes * (needed := calibration_size(alpha)):
         raise InputError(
             f"alpha={alpha} needs at least {needed} independent calibration items of each of {classes} classes, "
