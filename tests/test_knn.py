@@ -345,6 +345,15 @@ def test_the_slope_points_away_from_the_neighbour_and_is_zero_on_it(scale):
         np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+def test_an_argument_that_jit_does_not_trace_is_still_checked():
+    good, bad = np.ones((2, 5, 3), np.float32)
+    bad[2, 1] = np.nan
+    with pytest.raises(lo.InputError, match="reference has NaN or infinity in row 2"):
+        jax.jit(lambda queries: lo.kth_neighbor_distance(queries, bad, 1))(good)
+    with pytest.raises(lo.InputError, match="queries has NaN or infinity in row 2"):
+        jax.jit(lambda reference: lo.kth_neighbor_distance(bad, reference, 1))(good)
+
+
 def test_a_traced_row_that_is_not_finite_is_infinitely_far_and_harms_no_other():
     queries, reference = np.split(np.random.default_rng(0).normal(size=(60, 5)).astype(np.float32), [10])
     expected = cdist(queries[2:], reference[2:]).min(1)

@@ -62,7 +62,7 @@ def kth_neighbor_distance(
     wanted = tuple(rank + leave_out for rank in ranks)
     index = Index(rows, block_size and int(block_size), devices)
     distances, are_finite = index.checked_distances(points, wanted if np.ndim(k) else wanted[0])
-    if not are_finite:  # these name the row
+    if not are_finite:  # these name the row, and check an argument that is not traced while the other is
         as_points(rows, "reference")
         as_points(points, "queries")
     if leave_out or is_jax(queries):

@@ -71,13 +71,13 @@ class Index:
         return distances, nearest
 
     def checked_distances(self, queries: Array, ranks: int | tuple[int, ...]) -> tuple[Array, bool]:
-        """The distances alone, in the shape of `ranks`, and False if a value was not finite.
+        """The distances alone, in the shape of `ranks`, and whether every value was seen to be finite.
 
-        On a device, one program searches and checks, so the host waits once. Traced values cannot be checked.
+        On a device, one program searches and checks, so the host waits once. A traced search sees no values.
         """
         if is_jax(queries) or is_jax(self.rows):
             distances, are_finite = self._search_device_arrays(queries, ranks, checks=True)
-            return distances, is_traced(are_finite) or bool(are_finite)
+            return distances, not is_traced(are_finite) and bool(are_finite)
         if (exponent := self._on_host.rescaling(queries)) is None:
             return None, False
         distances, _ = self._search_host_arrays(queries, tuple(np.ravel(ranks).tolist()), exponent)
