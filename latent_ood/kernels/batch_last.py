@@ -113,6 +113,7 @@ def _forward(
         kept.append(_Kept(layer, x, norm, y, sums := collect(sums)))
         x, (norm, moments) = y, _normalization(epsilon, y.shape[1] * y.shape[2], layer, sums)
         all_moments.append(moments)
+    assert norm is not None  # there is at least one layer
     return (_normalized(x, norm).astype(x.dtype), all_moments), kept
 
 
@@ -144,9 +145,9 @@ def _normalized(x: Images, norm: Pair) -> Images:
     return x * norm[1] + norm[0]
 
 
-def _for_tiles(values: Float[Array, "... c 1"] | None, x: Images) -> Array | None:
+def _for_tiles(values: Float[Array, "... c 1"], x: Images) -> Array:
     """Repeated for each image."""
-    return None if values is None else stored(jnp.repeat(values[..., 0], x.shape[4], -1))
+    return stored(jnp.repeat(values[..., 0], x.shape[4], -1))
 
 
 def _layer_input(x: Tile, norm: Array | None) -> Tile:
@@ -155,7 +156,7 @@ def _layer_input(x: Tile, norm: Array | None) -> Tile:
 
 @partial(jax.jit, static_argnums=0)  # layers of one shape are then traced once
 def _convolve(stride: int, x: Images, norm: Pair | None, kernel: Array) -> tuple[Images, Array]:
-    axes, norm = plan(x, len(kernel), stride, backward=False), _for_tiles(norm, x)
+    axes, norm = plan(x, len(kernel), stride, backward=False), None if norm is None else _for_tiles(norm, x)
     return sweep(axes, kernel.swapaxes(2, 3), x, lambda cut: _layer_input(cut(x), norm), lambda _, y: (y, y))[:2]
 
 
@@ -167,7 +168,8 @@ def _convolve_backward(
 
     The first is a convolution of the gradient for `y`, so one transform of that serves the kernel's too.
     """
-    norm, gain, sums_grad = _for_tiles(norm, x), _for_tiles(gain, y), _for_tiles(sums_grad, y)
+    norm = None if norm is None else _for_tiles(norm, x)
+    gain, sums_grad = _for_tiles(gain, y), _for_tiles(sums_grad, y)
 
     def y_grad(cut: Cut) -> Tile:
         return cut(grad) * gain + cut(y) * (2 * sums_grad[1]) + sums_grad[0]

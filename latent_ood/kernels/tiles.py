@@ -80,12 +80,12 @@ def sweep(
     gradient for `kernel` of the inner product of `partner` with the unfinished tiles.
     """
     (down, across), (parts, *_, count), channels = axes, like.shape, kernel.shape[2]
-    taps, columns = [axis.taps.astype(kernel.dtype) for axis in axes], np.int32(len(across.read.starts))
+    taps, columns = [jnp.asarray(axis.taps, kernel.dtype) for axis in axes], np.int32(len(across.read.starts))
     weights = _transform(lax.collapse(kernel, 2), taps, kernel.shape[3])
 
     def place(part: Array, index: Array, windows: list[_Windows]) -> tuple[list[Array], list[Array], Cut]:
         tiles = list(zip(windows, (lax.div(index, columns), lax.rem(index, columns)), strict=True))
-        corner = [part, *(jnp.asarray(each.starts)[tile] for each, tile in tiles), np.int32(0)]
+        corner: list[Array] = [part, *(jnp.asarray(each.starts)[tile] for each, tile in tiles), jnp.int32(0)]
 
         def cut(images: Images) -> Tile:
             shape = (1, *(each.matrices.shape[2] for each in windows), images.shape[3] * count)
@@ -108,14 +108,14 @@ def sweep(
 
     def add_part(result: Array, part: Array) -> tuple[Array, tuple[Array, Array]]:
         totals = result, *[jnp.zeros(channels * count, kernel.dtype)] * 2, jnp.zeros_like(weights)
-        indices = np.arange(len(down.read.starts) * columns, dtype=np.int32)
+        indices = jnp.arange(len(down.read.starts) * columns, dtype=np.int32)
         (result, *sums, weights_grad), _ = lax.scan(partial(add_tile, part), totals, indices)
         kernel_grad = _transform(lax.collapse(weights_grad, 2), [matrix.T for matrix in taps], kernel.shape[3])
         return result, (jnp.stack(sums).reshape(2, channels, count), kernel_grad)
 
     # Any value will do. XLA would share an array of zeros among all layers, and copy it for each.
     result = jnp.full((parts, down.write.length, across.write.length, channels * count), like[0, 0, 0, 0, 0])
-    result, (sums, kernel_grad) = lax.scan(add_part, result, np.arange(parts, dtype=np.int32))
+    result, (sums, kernel_grad) = lax.scan(add_part, result, jnp.arange(parts, dtype=np.int32))
     return result.reshape(*result.shape[:3], channels, count), sums, kernel_grad
 
 

@@ -79,7 +79,7 @@ TorchConv = partial(Conv, epsilon=1e-5, use_bias=False, centered=True)
 
 def batch_last_convs(parent: nn.Module, names: tuple[str, ...], x: Array, stride: int = 1) -> Array:
     """Trains `parent`'s plain `Conv`s of those names, with ReLU between them, on images with the batch last."""
-    params = [parent.get_variable("params", name) for name in names]
+    params: list[dict[str, Array]] = [parent.get_variable("params", name) for name in names]
     layers = [Layer(own["kernel"], own["scale"], own["offset"]) for own in params]
     y, moments = normalized_convolutions(x, layers, stride, Conv.epsilon)
     for name, own, (mean, variance) in zip(names, params, moments, strict=True):

@@ -1,5 +1,7 @@
 """ResNet-20 v1, as in Keras' CIFAR example."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array
@@ -30,7 +32,7 @@ class BatchLastBlock(BasicBlock):
     def __call__(self, x: Array, train: bool) -> Array:
         y = batch_last_convs(self, ("conv1", "conv2"), x, self.stride)
         if self.stride > 1:
-            shortcut = self.get_variable("params", "shortcut")
+            shortcut: dict[str, Array] = self.get_variable("params", "shortcut")
             x = batch_last.pointwise(x, shortcut["kernel"], shortcut["bias"], self.stride)
         return x + y
 
@@ -48,6 +50,8 @@ class ResNet20(nn.Module):
     @nn.compact
     def __call__(self, images: Float[Array, "n h w c"], train: bool = False) -> Outputs:
         x, layers = images.astype(self.dtype), {}
+        make_block: type[BasicBlock]
+        relu: Callable[[Array], Array]
         if train and not self.is_initializing() and batch_last.suits(len(x)):
             make_block, relu, pool = BatchLastBlock, batch_last.relu, batch_last.pool
             x = relu(batch_last_convs(self, ("stem",), batch_last.from_images(x)))
