@@ -183,7 +183,8 @@ def test_a_stop_or_an_error_saves_and_the_run_resumes_exactly(train, tmp_path, w
 
 def test_another_processes_failure_saves(train, tmp_path, monkeypatch):
     monkeypatch.setattr(stopping, "_POLL_SECONDS", 0)
-    with stopping.also_when(iter([False, False, True]).__next__), pytest.raises(InputError, match="another process"):
+    answers = iter([False, False, False, True])  # before the wave, then before each epoch
+    with stopping.also_when(answers.__next__), pytest.raises(InputError, match="another process"):
         train(True)
     assert checkpoints.saved_epochs(tmp_path / "run/seed1") == [2]
 
