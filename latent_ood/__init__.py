@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from latent_ood.trained.loading import load_model as load_model
     from latent_ood.verdict.record import Verdict as Verdict
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 # Resolved on first use, so that a command's `--help` does not wait for JAX.
 _HOMES = {

@@ -22,12 +22,12 @@ def to_tiles(matrix: np.ndarray, x: Float[Array, "n h w c"]) -> Float[Array, "a 
     (count, height, width, channels), (products, window) = x.shape, matrix.shape
     margin, down, across = (window - TILE) // 2, -(-height // TILE), -(-width // TILE)
 
-    def padding(side: int) -> np.ndarray:
-        return np.array([margin, -side % TILE + -margin % TILE])
+    def padding(side: int, values: int = 1) -> tuple[int, int]:
+        return values * margin, values * (-side % TILE + -margin % TILE)
 
     # Rows are flat wherever they can be, for long inner loops.
     rows = stored(x).reshape(count, height, -1).astype(jnp.promote_types(x.dtype, jnp.float32))
-    rows = stored(jnp.pad(rows, ((0, 0), padding(height), channels * padding(width))))
+    rows = stored(jnp.pad(rows, ((0, 0), padding(height), padding(width, channels))))
     rows = rows.reshape(count, -1, TILE, rows.shape[2])
     rows = _mixed(matrix, [rows[:, i // TILE : i // TILE + down, i % TILE] for i in range(window)], 2)
     rows = stored(rows).reshape(count * down, products, -1, TILE, channels).swapaxes(0, 1)
