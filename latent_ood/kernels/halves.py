@@ -1,7 +1,8 @@
 """A batch in two halves, on one device or on a pair.
 
 Both devices of a pair run the whole training step, and hold the same values, except that between `deal` and `collect`
-each has only its own half. One device takes every sum by halves too, so its result is the pair's to the last bit.
+each has only its own half. One device takes every sum by halves too, so its result is mostly the pair's to the last
+bit. At some shapes XLA still rounds the two differently.
 """
 
 import jax
