@@ -53,7 +53,7 @@ def _folded(x: Array, kernel: Array, stride: int, padding: Padding) -> Array:
     return y.reshape(count, -1, width // stride, outputs)
 
 
-def transform_kernel(kernel: Float[Array, "3 3 c o"]) -> Float[Array, "6 6 c o"]:
+def transform_kernel(kernel: Float[Any, "3 3 c o"]) -> Float[Array, "6 6 c o"]:
     """For `convolve_transformed`. Weights that do not change need this only once, and NumPy can do it."""
     return (_ALL_TAPS @ kernel.reshape(9, -1)).reshape(6, 6, *kernel.shape[2:])
 

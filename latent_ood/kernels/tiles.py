@@ -59,7 +59,7 @@ def _windows(phases: list[tuple[np.ndarray, int]], spacing: int, length: int) ->
     met = [first + spacing * np.arange(matrix.shape[1]) for matrix, first in phases]
     # The last tile comes first: if it overhangs, its window is moved onto its neighbour's, which must overwrite it.
     origins, all_met = np.roll(np.arange(0, length, spacing * TILE), 1), np.concatenate(met)
-    width = min(np.ptp(all_met) + 1, length)
+    width = min(int(np.ptp(all_met)) + 1, length)
     starts = np.clip(origins + all_met.min(), 0, length - width)
     window = (starts - origins)[:, None, None] + np.arange(width)
     matrices = [matrix @ (pixels[:, None] == window) for (matrix, _), pixels in zip(phases, met, strict=True)]
@@ -115,8 +115,8 @@ def sweep(
 
     # Any value will do. XLA would share an array of zeros among all layers, and copy it for each.
     result = jnp.full((parts, down.write.length, across.write.length, channels * count), like[0, 0, 0, 0, 0])
-    result, (sums, kernel_grad) = lax.scan(add_part, result, jnp.arange(parts, dtype=np.int32))
-    return result.reshape(*result.shape[:3], channels, count), sums, kernel_grad
+    result, of_parts = lax.scan(add_part, result, jnp.arange(parts, dtype=np.int32))
+    return result.reshape(*result.shape[:3], channels, count), *of_parts
 
 
 def _both_axes(tile: Tile, matrices: list[Array]) -> Tile:

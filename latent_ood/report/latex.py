@@ -51,7 +51,7 @@ def _character(character: str) -> str:
         return "{}" if character == "\u200c" else " "  # the first keeps hyphens from joining into a dash
     if character.isascii():
         return character
-    letter, *accents = unicodedata.normalize("NFD", character)
+    letter, *accents = list(unicodedata.normalize("NFD", character))
     if letter.isascii() and letter.isalpha() and len(accents) == 1 and accents[0] in _ACCENTS:
         return f"\\{_ACCENTS[accents[0]]}{{{letter}}}"
     # XeTeX and LuaTeX take any character. pdfTeX would stop, so it gets the character's number.
