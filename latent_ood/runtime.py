@@ -60,7 +60,10 @@ def cache_folder(name: str) -> Path | None:
 
 
 def reuse_freed_memory() -> None:
-    """Stops glibc from returning large blocks to the system, which would zero them again at every CPU step."""
+    """Stops glibc from returning large blocks to the system, which would zero them again at every CPU step.
+
+    Call before any thread starts. One that has run leaves a second heap, whose large blocks are returned all the same.
+    """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
         for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):

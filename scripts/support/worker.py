@@ -4,7 +4,7 @@ import asyncio
 import multiprocessing
 import os
 import signal
-import threading
+import subprocess
 import time
 import traceback
 from collections.abc import Callable
@@ -21,14 +21,13 @@ class JobError(Exception):
 
 
 def _lead_a_group() -> None:
-    """Whatever the jobs start can then be ended with this process, which does not outlive its parent."""
+    """Whatever the jobs start can then be ended with this process, which does not outlive its parent.
 
-    def end_with_parent() -> None:
-        multiprocessing.parent_process().join()
-        os.killpg(0, signal.SIGKILL)
-
+    A shell waits for the parent's end. A thread would get a heap of its own from glibc, which later threads would
+    share, and in which `runtime.reuse_freed_memory` has no effect.
+    """
     os.setsid()
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    subprocess.Popen(["sh", "-c", "read _; kill -s KILL 0"], stdin=multiprocessing.parent_process().sentinel)
 
 
 class Worker:
