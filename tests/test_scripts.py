@@ -248,6 +248,20 @@ def test_steps_go_on_after_an_error_and_a_crash_and_leave_no_process(importable,
         assert select.select([reader], [], [], 60)[0] and reader.read(1) == b""  # no process holds the pipe now
 
 
+def test_a_worker_has_no_thread_and_ends_when_its_parent_is_killed():
+    job = "print(__import__('threading').active_count(), flush=True) or __import__('time').sleep(600)"
+    program = f"""
+import asyncio, functools, math
+from support.worker import Worker
+asyncio.run(Worker().call(functools.partial(eval, {job!r}), math.inf))
+"""
+    with subprocess.Popen([sys.executable, "-c", program], cwd=SCRIPTS, stdout=subprocess.PIPE, bufsize=0) as parent:
+        threads = parent.stdout.readline()
+        parent.kill()
+        assert threads == b"1\n"
+        assert select.select([parent.stdout], [], [], 60)[0] and parent.stdout.read(1) == b""  # nothing holds the pipe
+
+
 @pytest.mark.slow
 def test_a_step_that_hangs_leaves_time_for_the_next(importable):
     from support.harness import Check

@@ -118,6 +118,8 @@ def fit_detector(
         names, means = _classes_to_calibrate(split.reference, settings)
         settings, fitted = settings._replace(threshold_classes=as_tuple(names)), fitted._replace(class_means=means)
 
+    if module is not own and split.items.has_logits:  # the head's, once for scores and verdicts; own code would notice
+        split = split._replace(items=replace(split.items, logits=split.items.need("logits")))
     with named_as("calibration") if calibration is not None else nullcontext():
         held_out = _calibration(Detector(settings, fitted, {}), split)
     baseline, source, errors = for_verdicts(settings, split, held_out["scores"], calibration is not None)

@@ -124,4 +124,5 @@ def cases(inputs: Inputs) -> Iterator[Case]:
         peer, count = "PyTorch with timm" if isinstance(source, str) else "PyTorch", len(files)
         sides = {"ours": partial(_ours, files, source, blocks)}
         sides |= {f"{peer}, batch {batch}": partial(_pytorch, files, source, build, batch) for batch in _PEER_BATCHES}
-        yield Case(f"{name} from files", sides, partial(_logits_agree, count), flops * count, count, fresh=True)
+        case = Case(f"{name} from files", sides, partial(_logits_agree, count), flops * count, count, fresh=True)
+        yield case._replace(rounds=training.rounds(inputs.small))

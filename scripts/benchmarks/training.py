@@ -32,6 +32,11 @@ def blocks(small: bool) -> int:
     return 1 if small else 3
 
 
+def rounds(small: bool) -> int:
+    """glibc's heap grows now and then in a network's first calls, and the system is slow to supply it."""
+    return 0 if small else 7
+
+
 def initial_variables(blocks: int) -> dict[str, Any]:
     import jax
 
@@ -134,5 +139,4 @@ def cases(inputs: Inputs) -> Iterator[Case]:
         "Keras, XLA": partial(_keras, depth, count, seeds * epochs, xla=True),
         "PyTorch": partial(pytorch, initial_variables(depth), count, seeds * epochs),
     }
-    # glibc's heap grows now and then in the first ten steps, and the system takes as long as a round to supply it.
-    yield case("ResNet-20 training", sides, count * seeds * epochs)._replace(rounds=0 if inputs.small else 7)
+    yield case("ResNet-20 training", sides, count * seeds * epochs)._replace(rounds=rounds(inputs.small))
