@@ -226,7 +226,7 @@ def test_a_model_loads_only_with_its_module_and_keeps_its_arguments(kitchen, tmp
 
 
 @pytest.mark.slow
-def test_on_the_devices_features_never_pass_through_the_host_and_give_the_same(kitchen, tmp_path, monkeypatch):
+def test_seeds_are_scored_on_the_devices_in_turn_and_give_the_same(kitchen, tmp_path, monkeypatch):
     config, folder = kitchen
     monkeypatch.setenv("LATENT_OOD_SCORING", "device")
     places, real = [], scoring.score
@@ -235,7 +235,7 @@ def test_on_the_devices_features_never_pass_through_the_host_and_give_the_same(k
     found = run(
         finalize(config, {"analysis.detectors": "knn", "num_seeds": 5, "run.seeds_per_device": 2}), tmp_path / "run"
     )
-    assert [place.id for place in places] == [0, 0, 1, 1, 2]
+    assert [place.id for place in places] == [0, 1, 2, 0, 1]
     both = found.merge(pd.read_csv(folder / "results.csv"), on=found.columns[:-1].tolist())
     assert len(both) == (found.seed < 2).sum()
     np.testing.assert_allclose(both.value_x, both.value_y, atol=5e-3)

@@ -25,6 +25,7 @@ from latent_ood.detectors import METHODS
 SCRIPTS = ROOT / "scripts"
 PEER_MODULES = {
     "FAISS": ["faiss"],
+    "JAX": [],
     "Keras": ["keras", "tensorflow"],
     "PyTorch": ["torch"],
     "PyTorch with timm": ["torch", "timm"],
@@ -100,6 +101,7 @@ def test_every_script_and_benchmark_group_has_a_test(importable):
 
 
 WITH_DATA = ("knn", "detectors", "embedding")
+WITHOUT_TWIN = ("neco,", "corp,", "weiper,", "adascale,", "subspace,", "layered_knn,", "auto,", "energy, with the")
 WITHOUT_DATA = {"training": "", "features": "", "gpu": "kNN"}  # `test_check_gpu` runs the other GPU rows
 
 
@@ -109,7 +111,7 @@ def test_benchmark(script, data, tmp_path, source):
     assert results["data"] == source
     assert {case["group"] for case in results["cases"]} == set(WITH_DATA)
     for case in results["cases"]:
-        if case["name"].startswith(("neco,", "corp,", "weiper,", "adascale,")):  # they have no twin
+        if case["name"].startswith(WITHOUT_TWIN):
             assert list(case["sides"]) == ["ours"] and case["status"] == "passed"
         else:
             assert_peers_are_compared_or_skipped(case)
