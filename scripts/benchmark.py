@@ -3,7 +3,7 @@
     pip install ".[benchmark]" torch timm "pytorch-ood==0.4.*"
     python scripts/benchmark.py --data=DATA --json=benchmark.json
 
-DATA holds `mstar10` and `ucmerced`. Real latents are made from them once, in about half an hour of one core. Without
+DATA holds `mstar10` and `ucmerced`. Real latents are made from them once, in about ten minutes of one core. Without
 it, points and images are synthetic. Each side runs in a process of its own, with every core, while the others wait.
 A peer that is not installed is skipped. On a GPU, install ".[cuda13,benchmark]".
 """
