@@ -24,7 +24,7 @@ from latent_ood.data.ucmerced import SETTINGS
 from latent_ood.experiment.runner import Experiment
 from latent_ood.io.images import PhotoPreprocessing
 from latent_ood.models.catalogue import BACKBONES
-from latent_ood.models.inference import run_batches
+from latent_ood.models.inference import Runner
 from latent_ood.screening.images import DEFAULT_MODEL
 from latent_ood.settings import finalize, load_config
 from latent_ood.studies.benchmark import study
@@ -55,7 +55,7 @@ def test_a_transformer_matches_an_independent_forward_pass(tmp_path, kind):
 @pytest.mark.parametrize("size", [16, 52])
 def test_positions_are_fitted_to_another_size(vit, size):
     images = RNG.uniform(-1, 1, (1, size, size, 3)).astype(np.float32)
-    found = run_batches(vit.network, vit.variables, images).features
+    found = Runner(vit.network, vit.variables)(images).features
     assert_close(found, forward("vit", normalized(images))["features"], 1e-5)
 
 

@@ -62,7 +62,7 @@ def test_nothing_meant_for_a_cpu_reaches_an_accelerator_and_both_agree(model, mo
     for name in ("with_transformed_kernels", "_apply_on_a_core"):
         monkeypatch.delattr(inference, name)
     assert "optimization_barrier" not in program()
-    assert_close(found, inference.run_batches(model.network, model.variables, IMAGES))
+    assert_close(found, inference.Runner(model.network, model.variables)(IMAGES))
 
 
 def test_an_image_does_not_depend_on_its_batch(model):
@@ -91,7 +91,7 @@ def test_a_used_model_can_be_pickled_and_may_first_be_used_inside_jit(model):
 def test_resnet20_in_groups_keeps_each_images_row():
     network, images = ResNet20(3, width=4, blocks=1), IMAGES[:70, :32, :32]
     variables = jax.jit(network.init)(jax.random.key(0), images[:1])
-    assert_close(inference.run_batches(network, variables, images), jax.jit(network.apply)(variables, images))
+    assert_close(inference.Runner(network, variables)(images), jax.jit(network.apply)(variables, images))
 
 
 @pytest.mark.parametrize("count", [0, 1, 4, 5, 200])

@@ -10,7 +10,7 @@ from weights import DEPTHS, random_tensors, write_weights
 import latent_ood as lo
 from latent_ood.io.images import turned
 from latent_ood.io.weights import load_published
-from latent_ood.models.inference import run_batches
+from latent_ood.models.inference import Runner
 
 IMAGES = np.random.default_rng(0).uniform(-1, 1, (2, 224, 224, 3)).astype(np.float32)
 
@@ -66,9 +66,7 @@ def test_the_two_sides_of_a_cut_make_the_whole(tmp_path):
     at_cut, layers = pretrained.frozen_stages(4)(IMAGES)
     stages, _ = torch_forward(random_tensors("timm"), IMAGES)
     assert_close(layers["frozen_stage3"], stages[2])
-    assert_close(
-        run_batches(pretrained.network(5, frozen_blocks=4), pretrained.variables, at_cut).features, stages[3], 2e-3
-    )
+    assert_close(Runner(pretrained.network(5, frozen_blocks=4), pretrained.variables)(at_cut).features, stages[3], 2e-3)
 
 
 def test_four_views_make_an_embedding_indifferent_to_rotation(tmp_path):

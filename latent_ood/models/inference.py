@@ -93,10 +93,5 @@ class Runner:
         return outputs
 
 
-def run_batches(network: nn.Module, variables: Variables, inputs: Any) -> Any:
-    """For variables that are used once."""
-    return Runner(network, variables)(inputs)
-
-
 def _padded(batch: Any, size: int) -> np.ndarray:
     return np.asarray(batch) if len(batch) == size else zero_padded(batch, size, batch.dtype)

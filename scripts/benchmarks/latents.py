@@ -86,7 +86,6 @@ def _radar(inputs: Inputs, width: int) -> Arrays:
 def _aerial(inputs: Inputs, width: int) -> Arrays:
     """ImageNet's ResNet-50 on random quarters of UC Merced's scenes, at 64 pixels. No scene is on both sides."""
     from latent_ood.data import photos
-    from latent_ood.models.inference import run_batches
 
     files, rng = photos.files_by_class(str(inputs.data / "ucmerced")), np.random.default_rng(0)
     model, scenes = lo.load_model(inputs.resnet50()), photos.load_classes(files, list(files), 128)
@@ -94,7 +93,7 @@ def _aerial(inputs: Inputs, width: int) -> Arrays:
     def crops(rows: np.ndarray) -> np.ndarray:
         corners = rng.integers(65, size=(len(rows), 2))
         images = [scenes.images[row, y : y + 64, x : x + 64] for row, (y, x) in zip(rows, corners, strict=True)]
-        return run_batches(model.network, model.variables, np.stack(images).astype(np.float32)).features
+        return model.run(np.stack(images).astype(np.float32)).features
 
     first, second = map(np.resize, np.array_split(rng.permutation(len(scenes)), 2), _sizes(width, inputs.small))
     labels = np.unique(scenes.names[first], return_inverse=True)[1]

@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.neural_network import MLPClassifier
 
 from latent_ood.io.logits import PROBABILITIES, as_logits, with_both_classes
-from latent_ood.models.inference import run_batches
+from latent_ood.models.inference import Runner
 from latent_ood.models.resnet20 import ResNet20
 from latent_ood.training.augment import jitter
 from latent_ood.training.losses import cross_entropy
@@ -46,7 +46,8 @@ def resnets(
         for epoch in range(epochs):
             state, _ = trainer.train_epoch(state, epoch)
         variables = trainer.unstack(state)[0].variables
-        return lambda inputs: run_batches(model, variables, inputs)[:2]
+        run = Runner(model, variables)
+        return lambda inputs: run(inputs)[:2]
 
     return [trained(seed) for seed in range(2)]
 

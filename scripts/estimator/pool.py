@@ -23,7 +23,6 @@ from latent_ood.data import mstar
 from latent_ood.io.decoding import read_image
 from latent_ood.io.images import PhotoPreprocessing, read_all, resize, stack_images
 from latent_ood.io.listing import list_images
-from latent_ood.models.inference import run_batches
 
 BACKBONE = "timm/resnet18.a1_in1k"
 HOME = "none"  # the name of the domain that a classifier was trained on
@@ -196,10 +195,7 @@ def _from_pixels(name: str, size: int, most: int, trainers: list[Trainer], input
 def embedded(inputs: Inputs, domains: dict[str, Domain]) -> dict[str, Domain]:
     """With the features of `BACKBONE` in place of the images."""
     model = load_model(inputs.resnet50(BACKBONE))
-    return {
-        name: domain._replace(inputs=run_batches(model.network, model.variables, domain.inputs).features)
-        for name, domain in domains.items()
-    }
+    return {name: domain._replace(inputs=model.run(domain.inputs).features) for name, domain in domains.items()}
 
 
 def _features(inputs: Inputs, *dataset: object) -> Arrays:

@@ -19,7 +19,7 @@ import latent_ood as lo
 from gpu_checks.tolerance import excess, verdict
 from latent_ood.kernels.batch_norm import batch_norm as normalize
 from latent_ood.kernels.convolution import convolve
-from latent_ood.models.inference import run_batches
+from latent_ood.models.inference import Runner
 from latent_ood.models.resnet20 import ResNet20
 from latent_ood.training.optimizers import build_optimizer
 from latent_ood.training.seeds import SeedTrainer
@@ -99,7 +99,7 @@ def resnet20(width: int) -> Result:
         return np.float32(rng.uniform(0.2, 0.8, leaf.shape) if leaf.ndim == 1 else rng.normal(0, spread, leaf.shape))
 
     variables = jax.tree.map(drawn, jax.eval_shape(network.init, jax.random.key(0), images))
-    return _outputs_match(run_batches(network, variables, images)[:2], keras_forward(variables, images, train=False))
+    return _outputs_match(Runner(network, variables)(images)[:2], keras_forward(variables, images, train=False))
 
 
 def resnet50(width: int, folder: Path) -> Result:

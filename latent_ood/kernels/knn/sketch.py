@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latent_ood.kernels.arrays import cholesky_inverse
+from latent_ood.kernels.arrays import cholesky_inverse, with_diagonal
 from latent_ood.kernels.knn.groups import spread
 from latent_ood.kernels.rows import blocks, map_rows, squared_norms
 
@@ -65,7 +65,7 @@ def fit_basis(reference: np.ndarray) -> Basis:
 def _orthonormal(columns: np.ndarray) -> np.ndarray:
     """By Cholesky, in a quarter of the time of QR. The ridge only shortens them, and the bounds hold for that too."""
     gram = columns.T @ columns
-    return columns @ cholesky_inverse(gram + (1e-12 * gram.trace() + 1e-300) * np.eye(len(gram)))
+    return columns @ cholesky_inverse(with_diagonal(gram, 1e-12 * gram.trace() + 1e-300))
 
 
 def is_worthwhile(basis: Basis, queries: np.ndarray, reference: np.ndarray, k: int) -> bool:
